@@ -7,8 +7,8 @@ from hpcbench.analysis.forecasting.curve import FEWEST_SIZES, chance_of_leaving
 from hpcbench.analysis.measurements import CPU_RANKS, ReadResults
 from hpcbench.analysis.points import NOISY, SLOW_NETWORK
 from hpcbench.analysis.series import Series, grouped, scalings_seen
-from hpcbench.campaign.folder import SMOKE
-from hpcbench.campaign.identity import CHANGED
+from hpcbench.store.folder import SMOKE
+from hpcbench.store.identity import CHANGED
 from hpcbench.text import counted, listing, one_line, whole
 
 TESTED_REACH = 4

@@ -16,8 +16,8 @@ from hpcbench.analysis.points import Point
 from hpcbench.analysis.series import Series, grouped
 from hpcbench.analysis.statistics import CONFIDENCE, Interval, around, pooled_variance
 from hpcbench.analysis.study import Study
-from hpcbench.campaign.identity import Traits
 from hpcbench.errors import InputError
+from hpcbench.store.identity import Traits
 from hpcbench.text import listing, whole
 
 _DEVICES = (GPUS, CPU_RANKS, "devices", "ranks")

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hpcbench.campaign.folder import Attempt, Campaign
-from hpcbench.campaign.identity import Traits, displayed
-from hpcbench.campaign.result import Checkpoint, Exchange, Finding, Operator
+from hpcbench.findings import Finding
 from hpcbench.spec import Scaling
+from hpcbench.store.folder import Attempt, Campaign
+from hpcbench.store.identity import Traits, displayed
+from hpcbench.store.result import Checkpoint, Exchange, Operator
 
 Timing = Literal["recorder", "wall", "output", "legacy", "trainer", "table"]
 

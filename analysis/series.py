@@ -18,9 +18,9 @@ from hpcbench.analysis.recommendation import (
     cluster_of,
     curve,
 )
-from hpcbench.campaign.identity import PROGRAM_KEYS
 from hpcbench.errors import InputError
 from hpcbench.spec import Scaling
+from hpcbench.store.identity import PROGRAM_KEYS
 from hpcbench.text import counted, listing, one_line, singular
 
 Key = TypeVar("Key", bound=Hashable)

@@ -12,7 +12,7 @@ from attach_accuracy import WARMUP, make_loop, run_script
 def measure(device: str, out: str) -> None:
     """In the job, which leaves the measuring to a script that imports the Recorder."""
     from hpcbench import Recorder  # noqa: F401
-    from hpcbench.measuring.attach.session import Session
+    from hpcbench.probe.attach.session import Session
 
     def step_s() -> float:
         loop, times = make_loop(device, width=2, layers=1), []

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from hpcbench.analysis import analyze
 from hpcbench.analysis.series import Series
-from hpcbench.campaign.attempt_files import Ended
+from hpcbench.store.attempt_files import Ended
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.fabric import Fabric

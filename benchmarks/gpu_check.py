@@ -119,7 +119,7 @@ def run_benchmark(name: str, device: str, folder: Path, deadline: float) -> dict
         grid={"gpus": 1, "cpus_per_gpu": len(os.sched_getaffinity(0))},
         measure={"max_time": "15s"} if device == "cuda" else {"warmup_steps": 3, "steps": 20},
     )
-    if error := run_until(deadline, "-m", "hpcbench.training", HPCBENCH_ATTEMPT=str(attempt)):
+    if error := run_until(deadline, "-m", "hpcbench.workloads", HPCBENCH_ATTEMPT=str(attempt)):
         return {"error": error}
     result = result_in(attempt)
     if result.invalid:

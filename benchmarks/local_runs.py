@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from hpcbench.campaign.result import Result, read_result
+from hpcbench.store.result import Result, read_result
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

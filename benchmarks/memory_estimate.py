@@ -34,7 +34,7 @@ def estimate_7b() -> None:
 
 
 def compare(device: str) -> None:
-    from hpcbench.commands.profile import (
+    from hpcbench.workloads.profile import (
         profile,  # only now, to keep it out of the child's peak
     )
 

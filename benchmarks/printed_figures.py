@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from hpcbench.launch.timing.program_result import printed_measurement
+from hpcbench.launch.results.program_result import printed_measurement
 from hpcbench.slurm.planning import make_jobs
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand

@@ -19,8 +19,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import hpcbench
-from hpcbench.campaign.attempt_files import Ended
-from hpcbench.campaign.folder import Campaign
+from hpcbench.store.attempt_files import Ended
+from hpcbench.store.folder import Campaign
 from support.cluster import Cluster
 from support.commands import write_spec
 from support.models import tiny_gpt2

@@ -10,40 +10,40 @@ from typing import TYPE_CHECKING, Any
 from hpcbench.errors import HpcbenchError, InputError
 
 if TYPE_CHECKING:
-    from hpcbench.commands.cancel import cancel as cancel
-    from hpcbench.commands.check import check as check
-    from hpcbench.commands.export import export_wandb as export_wandb
-    from hpcbench.commands.init import init as init
-    from hpcbench.commands.logs import logs as logs
-    from hpcbench.commands.plan import plan as plan
-    from hpcbench.commands.prepare import prepare as prepare
-    from hpcbench.commands.profile import profile as profile
-    from hpcbench.commands.request import request as request
-    from hpcbench.commands.resubmit import resubmit as resubmit
-    from hpcbench.commands.status import status as status
-    from hpcbench.commands.submit import submit as submit
-    from hpcbench.commands.tune import tune as tune
+    from hpcbench.analysis.request.api import request as request
+    from hpcbench.campaign.cancel import cancel as cancel
+    from hpcbench.campaign.check import check as check
+    from hpcbench.campaign.export import export_wandb as export_wandb
+    from hpcbench.campaign.init import init as init
+    from hpcbench.campaign.logs import logs as logs
+    from hpcbench.campaign.plan import plan as plan
+    from hpcbench.campaign.resubmit import resubmit as resubmit
+    from hpcbench.campaign.status import status as status
+    from hpcbench.campaign.submit import submit as submit
+    from hpcbench.campaign.tune import tune as tune
     from hpcbench.recorder import Recorder as Recorder
     from hpcbench.spec.loading import load_spec as load_spec
+    from hpcbench.workloads.prepare import prepare as prepare
+    from hpcbench.workloads.profile import profile as profile
 
 __version__ = "0.2.0"
 
 _HOMES = {
-    "cancel": "hpcbench.commands.cancel",
-    "check": "hpcbench.commands.check",
-    "export_wandb": "hpcbench.commands.export",
-    "init": "hpcbench.commands.init",
+    "cancel": "hpcbench.campaign.cancel",
+    "check": "hpcbench.campaign.check",
+    "export_wandb": "hpcbench.campaign.export",
+    "init": "hpcbench.campaign.init",
     "load_spec": "hpcbench.spec.loading",
-    "logs": "hpcbench.commands.logs",
-    "plan": "hpcbench.commands.plan",
-    "prepare": "hpcbench.commands.prepare",
-    "profile": "hpcbench.commands.profile",
+    "logs": "hpcbench.campaign.logs",
+    "plan": "hpcbench.campaign.plan",
+    "prepare": "hpcbench.workloads.prepare",
+    "profile": "hpcbench.workloads.profile",
     "Recorder": "hpcbench.recorder",
-    "request": "hpcbench.commands.request",
-    "resubmit": "hpcbench.commands.resubmit",
-    "status": "hpcbench.commands.status",
-    "submit": "hpcbench.commands.submit",
-    "tune": "hpcbench.commands.tune",
+    "request": "hpcbench.analysis.request.api",
+    "resubmit": "hpcbench.campaign.resubmit",
+    "status": "hpcbench.campaign.status",
+    "submit": "hpcbench.campaign.submit",
+    "tune": "hpcbench.campaign.tune",
 }
 __all__ = ["HpcbenchError", "InputError", "__version__"]
 __all__.extend(_HOMES)

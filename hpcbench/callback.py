@@ -11,11 +11,11 @@ from typing import Any, Self
 import torch
 from transformers import Trainer, TrainerCallback
 
-from hpcbench.measuring.flops.batch_shapes import BatchShapes
-from hpcbench.measuring.measurement import Measurement
-from hpcbench.measuring.probes.loaders import batch_size_of
-from hpcbench.measuring.rank_sync import has_group
-from hpcbench.measuring.timeline import Pause
+from hpcbench.probe.flops.batch_shapes import BatchShapes
+from hpcbench.probe.measurement import Measurement
+from hpcbench.probe.rank_sync import has_group
+from hpcbench.probe.sensors.loaders import batch_size_of
+from hpcbench.probe.timeline import Pause
 
 
 class BenchmarkCallback(TrainerCallback):

@@ -5,8 +5,8 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Literal, Self, SupportsFloat, TypeVar, get_args
 
 from hpcbench.errors import InputError, suggest
-from hpcbench.measuring.measurement import Measurement, Overrun
-from hpcbench.measuring.timeline import Phase
+from hpcbench.probe.measurement import Measurement, Overrun
+from hpcbench.probe.timeline import Phase
 
 if TYPE_CHECKING:
     import torch

@@ -1,5 +1,6 @@
 import os
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -102,3 +103,16 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch, request):
+    """A test of campaigns or launches works in its own folder, and leaves no job behind."""
+    if request.path.relative_to(Path(__file__).parent).parts[0] not in ("campaign", "launch"):
+        yield
+        return
+    monkeypatch.chdir(tmp_path)
+    cluster = request.getfixturevalue("cluster") if "cluster" in request.fixturenames else None
+    yield
+    if cluster:
+        cluster.clear()

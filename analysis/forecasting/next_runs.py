@@ -11,7 +11,7 @@ from hpcbench.analysis.forecasting.curve import FEWEST_SIZES
 from hpcbench.analysis.measurements import GPUS, Repeat
 from hpcbench.analysis.points import Point
 from hpcbench.analysis.series import Series
-from hpcbench.campaign.attempt_files import Ended
+from hpcbench.store.attempt_files import Ended
 from hpcbench.text import percent
 
 MOST_SUGGESTIONS = 2

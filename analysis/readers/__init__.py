@@ -11,8 +11,8 @@ from hpcbench.analysis.readers.campaign_folders import read_campaign
 from hpcbench.analysis.readers.json_logs import NotALogError, read_log
 from hpcbench.analysis.readers.read_options import AmbiguousError, Options
 from hpcbench.analysis.readers.scaling_tables import read_table
-from hpcbench.campaign.folder import MANIFEST, SMOKE, Campaign, is_campaign
 from hpcbench.errors import InputError
+from hpcbench.store.folder import MANIFEST, SMOKE, Campaign, is_campaign
 from hpcbench.text import counted, one_line
 
 MAX_ENTRIES = 500_000

@@ -6,11 +6,11 @@ from dataclasses import replace
 from hpcbench.analysis.measurements import Omission, ReadResults
 from hpcbench.analysis.readers.read_options import Options
 from hpcbench.analysis.readers.results import measurement_of
-from hpcbench.campaign.folder import Attempt, Campaign, counted_attempt
-from hpcbench.campaign.identity import Traits, cluster_traits, displayed
-from hpcbench.campaign.result import Finding
 from hpcbench.errors import InputError
+from hpcbench.findings import Finding
 from hpcbench.redaction import redact_text
+from hpcbench.store.folder import Attempt, Campaign, counted_attempt
+from hpcbench.store.identity import Traits, cluster_traits, displayed
 from hpcbench.text import one_line
 
 

@@ -9,12 +9,12 @@ from typing import Any
 from hpcbench.analysis.measurements import GPUS, SAMPLES, Repeat, Setup, usable
 from hpcbench.analysis.readers.read_options import Options
 from hpcbench.analysis.readers.results import measurement_of
-from hpcbench.campaign.identity import as_traits
-from hpcbench.campaign.job import RESULT
-from hpcbench.campaign.result import read_result
 from hpcbench.errors import InputError
 from hpcbench.files import read_text
 from hpcbench.spec.grid import MAX_GPUS
+from hpcbench.store.identity import as_traits
+from hpcbench.store.job import RESULT
+from hpcbench.store.result import read_result
 
 MAX_BYTES = 16 * 2**20
 _LEGACY_SETTINGS = ("learning_rate", "epochs", "model", "dataset", "precision", "fp16", "bf16")

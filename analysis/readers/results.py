@@ -16,7 +16,10 @@ from hpcbench.analysis.measurements import (
     Setup,
     usable,
 )
-from hpcbench.campaign.identity import (
+from hpcbench.errors import InputError
+from hpcbench.findings import Finding
+from hpcbench.redaction import redact_text
+from hpcbench.store.identity import (
     CHANGED,
     Traits,
     as_traits,
@@ -24,9 +27,7 @@ from hpcbench.campaign.identity import (
     displayed,
     observed_traits,
 )
-from hpcbench.campaign.result import Finding, Result
-from hpcbench.errors import InputError
-from hpcbench.redaction import redact_text
+from hpcbench.store.result import Result
 from hpcbench.text import number, one_line
 
 TOP_OPERATORS = 10

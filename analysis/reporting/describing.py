@@ -9,7 +9,7 @@ from hpcbench.analysis.points import Point
 from hpcbench.analysis.recommendation import cluster_of
 from hpcbench.analysis.series import TIMINGS, Series
 from hpcbench.analysis.statistics import Interval
-from hpcbench.campaign.identity import PROGRAM_KEYS
+from hpcbench.store.identity import PROGRAM_KEYS
 from hpcbench.text import one_line, whole
 
 OUR_CODE = "our code"

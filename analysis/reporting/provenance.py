@@ -12,9 +12,9 @@ from hpcbench.analysis.reporting.blocks import ReportDocument
 from hpcbench.analysis.reporting.tables import TableRow
 from hpcbench.analysis.series import Series, grouped
 from hpcbench.analysis.study import Study
-from hpcbench.campaign.folder import Campaign
 from hpcbench.errors import InputError
 from hpcbench.redaction import redact, redact_script, redact_text
+from hpcbench.store.folder import Campaign
 from hpcbench.text import counted, listing, one_line
 
 _TIMINGS = {

@@ -1,1 +1,1 @@
-"""Every file in a campaign folder, and its format. Runs anywhere."""
+"""Planning, submitting, following, retrying and cancelling runs. Runs on the login node."""

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from hpcbench.campaign.tuning_files import TUNED_SPEC
-from hpcbench.campaign.verdict import LIVE, State
+from hpcbench.campaign.tracking.run_status import RunStatus, Status
 from hpcbench.cli.output import print_table, printable, say, styled
+from hpcbench.store.tuning_files import TUNED_SPEC
+from hpcbench.store.verdict import LIVE, State
 from hpcbench.text import counted, listing, short_number
-from hpcbench.tracking.run_status import RunStatus, Status
 
 _STYLES: dict[State, str] = {"failed": "bold red", "unknown": "yellow", "cancelled": "yellow"}
 _MOST_REPEATS = 4

@@ -15,7 +15,7 @@ from hpcbench.cli.output import print_json, reader_is_gone, say, styled, warn
 from hpcbench.text import counted
 
 if TYPE_CHECKING:
-    from hpcbench.tracking.run_status import Status
+    from hpcbench.campaign.tracking.run_status import Status
 
 app = typer.Typer()
 
@@ -48,8 +48,8 @@ def submit(
     overrides: Set = None,
 ) -> None:
     """Prepare, check and submit a spec's runs, or add to a campaign."""
-    from hpcbench.campaign.folder import Campaign, is_campaign
-    from hpcbench.commands.submit import stored_spec
+    from hpcbench.campaign.submit import stored_spec
+    from hpcbench.store.folder import Campaign, is_campaign
 
     if is_campaign(spec):
         campaign = Campaign.open(spec, to_run=True)
@@ -69,9 +69,9 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Refresh until all runs end.")] = False,
 ) -> None:
     """Show each run's state, and why it failed."""
-    from hpcbench.campaign.verdict import LIVE
+    from hpcbench.campaign.tracking.tracker import pauses
     from hpcbench.cli.board import show_status
-    from hpcbench.tracking.tracker import pauses
+    from hpcbench.store.verdict import LIVE
 
     shown = None
     for pause_s in pauses():

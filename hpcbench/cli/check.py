@@ -11,7 +11,7 @@ from hpcbench.cli.output import print_json, print_table, say, styled
 from hpcbench.text import counted, listing, short_number
 
 if TYPE_CHECKING:
-    from hpcbench.checking.records import Checkup
+    from hpcbench.cluster.check.records import Checkup
 
 app = typer.Typer()
 
@@ -47,7 +47,7 @@ def check(
 
 
 def _show_ranks(checkup: "Checkup") -> None:
-    from hpcbench.checking.findings import flops, spans
+    from hpcbench.cluster.check.findings import flops, spans
 
     if not (ranks := checkup.ranks):
         return
@@ -68,7 +68,7 @@ def _show_ranks(checkup: "Checkup") -> None:
 
 
 def _show_network(checkup: "Checkup") -> None:
-    from hpcbench.measuring.probes.network_use import rate
+    from hpcbench.launch.results.network_use import rate
 
     if network := checkup.network:
         over = f" on {network.interface}" if network.interface else ""
@@ -89,7 +89,7 @@ def _show_network(checkup: "Checkup") -> None:
 
 
 def _show_collectives(checkup: "Checkup") -> None:
-    from hpcbench.measuring.probes.network_use import rate
+    from hpcbench.launch.results.network_use import rate
 
     if not (collectives := checkup.collectives):
         return

@@ -11,7 +11,7 @@ from hpcbench.text import counted, short_number
 from hpcbench.units import format_duration, format_memory
 
 if TYPE_CHECKING:
-    from hpcbench.commands.plan import Plan
+    from hpcbench.campaign.plan import Plan
     from hpcbench.slurm.planning import Array
 
 app = typer.Typer()

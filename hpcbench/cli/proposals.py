@@ -13,7 +13,7 @@ from hpcbench.cli.reports import Output, Paper
 from hpcbench.errors import InputError
 
 if TYPE_CHECKING:
-    from hpcbench.analysis.proposal.costing import Proposal
+    from hpcbench.analysis.request.costing import Proposal
 
 app = typer.Typer()
 
@@ -36,7 +36,7 @@ def request(
 ) -> None:
     """Add up a proposal's experiments, and write its two pages."""
     from hpcbench.analysis.reporting.pdf import files_folder
-    from hpcbench.commands import request as command
+    from hpcbench.analysis.request import api as command
 
     again = f"hpcbench request {shlex.quote(str(file))}"
     if not starter and not file.exists():
@@ -59,7 +59,7 @@ def request(
 
 
 def _show(proposal: "Proposal") -> None:
-    from hpcbench.analysis.proposal import basis, request_tables
+    from hpcbench.analysis.request import basis, request_tables
     from hpcbench.cli.analysis_output import show, show_list
 
     keys = ("name", "runs", "nodes", "gpus", "hours", "request")
@@ -74,7 +74,7 @@ def _show(proposal: "Proposal") -> None:
 
 
 def _caveats(proposal: "Proposal") -> list[str]:
-    from hpcbench.analysis.proposal.basis import alerts
-    from hpcbench.analysis.proposal.reminders import reminders
+    from hpcbench.analysis.request.basis import alerts
+    from hpcbench.analysis.request.reminders import reminders
 
     return list(dict.fromkeys([*alerts(proposal), *reminders(proposal)]))

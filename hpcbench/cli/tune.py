@@ -14,8 +14,8 @@ from hpcbench.cli.output import print_json, print_table, say
 from hpcbench.text import counted, number, one_line
 
 if TYPE_CHECKING:
-    from hpcbench.campaign.tuning_files import Trial
-    from hpcbench.commands.tune import Tuning
+    from hpcbench.campaign.tune import Tuning
+    from hpcbench.store.tuning_files import Trial
 
 app = typer.Typer()
 
@@ -50,8 +50,8 @@ def tune(
 
 
 def _show_trials(tuning: "Tuning") -> None:
-    from hpcbench.campaign.tuning_files import MICRO_BATCH
-    from hpcbench.tuning.search import fits
+    from hpcbench.campaign.tuning.search import fits
+    from hpcbench.store.tuning_files import MICRO_BATCH
 
     if not tuning.trials:
         return

@@ -11,7 +11,7 @@ from hpcbench.cli.options import Json, Set, SpecFile
 from hpcbench.cli.output import print_json, print_table, say
 
 if TYPE_CHECKING:
-    from hpcbench.training.profiling.step_profile import Module, Profile
+    from hpcbench.workloads.profiling.step_profile import Module, Profile
 
 app = typer.Typer()
 
@@ -30,9 +30,9 @@ _MEMORY_ROWS = {
 @app.command()
 def prepare(spec: SpecFile, set_: Set = None) -> None:
     """Download and tokenize once, so that jobs can run offline."""
-    from hpcbench.commands.prepare import prepare as prepare_spec
     from hpcbench.spec.loading import load_spec
-    from hpcbench.training.data.cache import DataInfo
+    from hpcbench.workloads.data.cache import DataInfo
+    from hpcbench.workloads.prepare import prepare as prepare_spec
 
     found = prepare_spec(load_spec(spec, set_ or ()), progress=True)
     if not found:
@@ -68,7 +68,7 @@ def profile(
     loaded = load_spec(spec, set_ or ())  # before torch, so that a mistake is reported at once
     if estimate:
         gc.disable()  # scanning torch's modules takes seconds, and frees almost nothing
-    from hpcbench.commands.profile import profile as profile_step
+    from hpcbench.workloads.profile import profile as profile_step
 
     try:
         found = profile_step(loaded, estimate=estimate)

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
-from hpcbench.campaign.job import Job
 from hpcbench.launch.cores import Granted
 from hpcbench.launch.torchrun import cpu_list
-from hpcbench.measuring.probes.host import slurm_job_id
+from hpcbench.probe.sensors.host import slurm_job_id
 from hpcbench.slurm import client
+from hpcbench.store.job import Job
 
 
 @dataclass(frozen=True)

@@ -7,21 +7,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcbench.campaign import program
-from hpcbench.campaign.attempt_files import STOPPED, WARNINGS
-from hpcbench.campaign.job import (
+from hpcbench.cluster.kit.reachability import Route
+from hpcbench.launch import containers, torchrun
+from hpcbench.launch.allocation import Allocation, time_limit_signal
+from hpcbench.launch.node import EXPORTS, NODE_RANK
+from hpcbench.redaction import credentials
+from hpcbench.slurm.batch_script import srun_command
+from hpcbench.store import program
+from hpcbench.store.attempt_files import STOPPED, WARNINGS
+from hpcbench.store.job import (
     ATTEMPT_VARIABLE,
     DEADLINE_VARIABLE,
     STARTED_VARIABLE,
     USER_FILES,
     Job,
 )
-from hpcbench.launch import containers, torchrun
-from hpcbench.launch.allocation import Allocation, time_limit_signal
-from hpcbench.launch.node import EXPORTS, NODE_RANK
-from hpcbench.launch.reachability import Route
-from hpcbench.redaction import credentials
-from hpcbench.slurm.batch_script import srun_command
 
 _PACKAGE = Path(__file__).parents[1]
 _HOST_LAUNCHER = (

@@ -1,53 +1,31 @@
 """Runs attempts one after another, in a SLURM job or on this machine, and records their ends."""
 
 import os
-import re
 import signal
-import socket
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from hpcbench.campaign import attempt_files
-from hpcbench.campaign.attempt_files import CANCELLED, LAUNCH_LOG, Ended, Started, StopReason
-from hpcbench.campaign.folder import VERDICT
-from hpcbench.campaign.job import PROGRESS, RESULT, SUSPENDED, USER_FILES, Job
-from hpcbench.campaign.program import edited_modules, has_intact_copy
 from hpcbench.errors import HpcbenchError, InputError
 from hpcbench.launch.allocation import (
     Allocation,
     slurm_allocation,
-    step_environment,
-    time_limit_signal,
-    unused_python,
 )
-from hpcbench.launch.command_line import Launch, command_line, entered_files, node_input
+from hpcbench.launch.attempt import Ending, RunningAttempt, Work
 from hpcbench.launch.node import DISK_FULL, DISK_FULL_STATUS
-from hpcbench.launch.processes import catch_stop_signals, end_processes, exit_status
-from hpcbench.launch.reachability import answering, routes
-from hpcbench.launch.timing.program_result import program_result
-from hpcbench.measuring.probes.network import nccl_log_environment, remove_nccl_logs
-from hpcbench.slurm import client
-from hpcbench.units import format_duration
-
-Conduct = Callable[[Path, Allocation, float, Callable[[], bool]], int]
-
-_POLL_S = 0.5
-_STOP_S = 6
-_TEARDOWN_S = 15
-"""How long hpcbench's own ranks get to exit after their result; a process group can hang there."""
+from hpcbench.launch.processes import catch_stop_signals
+from hpcbench.launch.supervisor import run_program
+from hpcbench.store.attempt_files import CANCELLED, Ended, Started
+from hpcbench.store.folder import VERDICT
+from hpcbench.store.job import SUSPENDED, Job
 
 
-def conduct_job(folders: list[str], run: Conduct | None = None) -> None:
-    """What submitit runs in the batch job. Exits with the last failed attempt's status.
-
-    `run` stands in for `conduct`.
-    """
+def conduct_job(folders: list[str], work: Work = run_program) -> None:
+    """What submitit runs in the batch job. Exits with the last failed attempt's status."""
     signals = catch_stop_signals()
     os.environ.pop("PYTHONSAFEPATH", None)
     allocation = slurm_allocation(shared=len(folders) > 1)
@@ -56,7 +34,7 @@ def conduct_job(folders: list[str], run: Conduct | None = None) -> None:
     for folder in map(Path, folders):
         signal.signal(signal.SIGCONT, partial(_note_suspension, folder))
         try:
-            status = (run or conduct)(folder, allocation, since, lambda: bool(signals)) or status
+            status = conduct(folder, allocation, since, lambda: bool(signals), work) or status
         except InputError as error:  # the other attempts of a packed job still get their turn
             print(f"hpcbench: {error}", file=sys.stderr)
             status = 1
@@ -78,7 +56,11 @@ def _note_suspension(folder: Path, *_: object) -> None:
 
 
 def conduct(
-    folder: Path, allocation: Allocation, since: float, interrupted: Callable[[], bool]
+    folder: Path,
+    allocation: Allocation,
+    since: float,
+    interrupted: Callable[[], bool],
+    work: Work = run_program,
 ) -> int:
     """Run the attempt in `folder`, whose time counts from `since`. Returns its exit status."""
     job = Job.load(folder)
@@ -88,169 +70,23 @@ def conduct(
     if (folder / CANCELLED).exists() or (folder / VERDICT).exists() or not started.write(folder):
         return 0
     zero = time.monotonic() - max(0, time.time() - since)
-    stopped: StopReason | None = None
-    status, message = 1, ""
+    ending = Ending(1)
     try:
-        if edited := edited_modules(job):
-            stopped = "edit"
-            raise HpcbenchError(f"{edited[0]} was changed after the run was submitted")
-        if not has_intact_copy(folder.parents[2], job):
-            stopped = "lost"
-            raise HpcbenchError(f"the campaign's copy of {job.workload.script} is gone or damaged")
-        _warn_of_python(job, folder, allocation)
-        status, stopped = _run(job, folder, allocation, since, interrupted)
-        if re.search(attempt_files.MEMORY_KILL, attempt_files.read_ends(folder / LAUNCH_LOG)):
-            # The program may have gone on without the process that was killed.
-            status = status or 1
-            with suppress(FileNotFoundError):
-                (folder / RESULT).rename(folder / f"discarded-{RESULT}")
-        elif stopped == "hang" and (folder / RESULT).exists():
-            status, stopped = 0, None
-        elif stopped == "hang" and job.hang_timeout:
-            message = f"no progress for {format_duration(job.hang_timeout)} (measure.hang_timeout)"
-        elif status == 0 and not stopped:
-            _finish(job, folder, allocation)
-            remove_nccl_logs(folder)
+        ending = work(RunningAttempt(job, folder, allocation, since, interrupted))
     except HpcbenchError as error:
-        status, message = 1, str(error)
+        ending = Ending(1, message=str(error))
     except OSError as error:
-        status, message = DISK_FULL_STATUS if error.errno in DISK_FULL else 1, str(error)
+        ending = Ending(DISK_FULL_STATUS if error.errno in DISK_FULL else 1, message=str(error))
     except KeyboardInterrupt:
-        stopped = "cancel"
+        ending = Ending(1, "cancel")
         raise
     finally:
-        status, elapsed_s = status or int(bool(stopped)), time.monotonic() - zero
+        status = ending.status or int(bool(ending.stopped))
         Ended(
-            time=time.time(), elapsed_s=elapsed_s, status=status, stopped=stopped, message=message
+            time=time.time(),
+            elapsed_s=time.monotonic() - zero,
+            status=status,
+            stopped=ending.stopped,
+            message=ending.message,
         ).write(folder)
     return status
-
-
-def _warn_of_python(job: Job, folder: Path, allocation: Allocation) -> None:
-    if not allocation.local and (python := unused_python(job)):
-        message = (
-            f"the job's set-up provides {python}, with another torch, but the ranks ran "
-            f"{sys.executable}; to use it, set slurm.python to {Path(python).name}"
-        )
-        print(f"hpcbench: {message}", file=sys.stderr)
-        attempt_files.LaunchWarning(check="other-python", message=message).append(folder)
-
-
-def _run(
-    job: Job, folder: Path, allocation: Allocation, since: float, interrupted: Callable[[], bool]
-) -> tuple[int, StopReason | None]:
-    (folder / USER_FILES).mkdir(exist_ok=True)
-    address, mark = allocation.address(job), os.urandom(8).hex()
-    ways, variables = [], {}
-    if job.run.nodes > 1:
-        plain = client.node_address(allocation.hosts[0]) if job.slurm.hostname_suffix else address
-        ways = routes(address, plain, job.workload.device, os.environ)
-        variables = nccl_log_environment(folder, os.environ)
-    with (
-        _reserved_port() as port,
-        answering(mark, ways) if ways else nullcontext(0) as probe_port,
-        (folder / LAUNCH_LOG).open("ab") as log,
-        (folder / attempt_files.NODE_ENDS).open("ab") as records,
-    ):
-        launch = Launch(folder, allocation, address, port, since, mark, ways, probe_port, variables)
-        launcher = subprocess.Popen(
-            command_line(job, launch),
-            env=None if allocation.local else step_environment(),
-            stdin=subprocess.PIPE,
-            stdout=records,
-            stderr=log,
-            # Away from the terminal, so that Ctrl-C stops the ranks in order, through this process.
-            start_new_session=allocation.local,
-        )
-        try:
-            assert launcher.stdin
-            with suppress(BrokenPipeError), launcher.stdin:
-                launcher.stdin.write(f"{node_input(job, launch)}\n".encode())
-            stopped = _watch(launcher, job, launch, interrupted)
-        finally:
-            _stop(launcher)
-            end_processes(mark)
-    for first in attempt_files.node_ends(folder)[:1]:
-        if not stopped and first.signal and first.signal == time_limit_signal(job):
-            stopped = "time-limit"
-    return exit_status(launcher.returncode), stopped
-
-
-def _watch(
-    launcher: subprocess.Popen[bytes], job: Job, launch: Launch, interrupted: Callable[[], bool]
-) -> StopReason | None:
-    """Wait for the attempt's end, or return the reason to end it."""
-    hang_s = job.hang_timeout.total_seconds() if job.hang_timeout else float("inf")
-    # SLURM itself ends a job that holds one attempt.
-    enforces_limit = launch.allocation.local or launch.allocation.shared
-    # Time is counted in polls, so that a suspended job does not wake up to find itself late.
-    awake_s = last_sign_s = 0.0
-    last_sign = _sign_of_life(launch.folder)
-    awaited = entered_files(job, launch.folder)
-    while True:
-        with suppress(subprocess.TimeoutExpired):
-            launcher.wait(_POLL_S)
-        awake_s += _POLL_S
-        if (launch.folder / CANCELLED).exists() and launcher.returncode != 0:
-            return "cancel"
-        if interrupted() and launcher.returncode != 0:
-            return "signal"
-        if launcher.returncode is not None:
-            return None
-        # The import of an image is silent, and can take longer than any hang timeout.
-        awaited = [path for path in awaited if not path.exists()]
-        if (sign := _sign_of_life(launch.folder)) != last_sign or awaited:
-            last_sign, last_sign_s = sign, awake_s
-        if job.workload.built_in and (launch.folder / RESULT).exists():
-            hang_s = _TEARDOWN_S
-        if awake_s - last_sign_s > hang_s:
-            return "hang"
-        if enforces_limit and awake_s > job.resources.time_s:
-            return "time-limit"
-
-
-def _sign_of_life(folder: Path) -> object:
-    """A value that changes as the attempt progresses. While the Recorder runs, only steps count."""
-    with suppress(OSError):
-        if not (folder / RESULT).exists():
-            return (folder / PROGRESS).stat().st_mtime_ns
-    with suppress(OSError):
-        return (folder / "node-0.log").stat().st_size
-    return None
-
-
-def _stop(launcher: subprocess.Popen[bytes]) -> None:
-    launcher.terminate()  # like kill, this does nothing once it has ended
-    with suppress(subprocess.TimeoutExpired):
-        launcher.wait(_STOP_S)
-    launcher.kill()
-    launcher.wait()
-
-
-def _finish(job: Job, folder: Path, allocation: Allocation) -> None:
-    if job.workload.timing != "recorder":
-        finished = {end.node for end in attempt_files.node_ends(folder) if end.status == 0}
-        if len(finished) < job.run.nodes:
-            raise HpcbenchError(f"only {len(finished)} of {job.run.nodes} nodes reported their end")
-        program_result(job, folder, allocation.hosts, allocation.job_id).write(folder)
-    elif not (folder / RESULT).exists():
-        raise HpcbenchError(
-            "the program ended without a result; use the Recorder or BenchmarkCallback that it "
-            "imports, remove that import so that hpcbench measures it unchanged, or set "
-            "workload.timing to wall"
-        )
-
-
-@contextmanager
-def _reserved_port() -> Iterator[int]:
-    """A free port, which the kernel gives to no other job while this socket is bound to it.
-
-    The socket never listens, so torchrun, which also sets SO_REUSEADDR, can.
-    """
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("", 0))
-        port: int = holder.getsockname()[1]
-        if sys.platform != "linux":
-            holder.close()  # elsewhere it would be in torchrun's way
-        yield port

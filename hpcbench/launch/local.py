@@ -6,18 +6,20 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from hpcbench.campaign.folder import Campaign
-from hpcbench.campaign.job import Job, describe_progress
-from hpcbench.campaign.submissions import FINISHED, LOCAL, Submission, read_submissions
 from hpcbench.errors import HpcbenchError, InputError
 from hpcbench.launch.allocation import Allocation
-from hpcbench.launch.conductor import Conduct, conduct
+from hpcbench.launch.attempt import Work
+from hpcbench.launch.conductor import conduct
+from hpcbench.launch.supervisor import run_program
 from hpcbench.slurm.submitter import claim, outcome_of
+from hpcbench.store.folder import Campaign
+from hpcbench.store.job import Job, describe_progress
+from hpcbench.store.submissions import FINISHED, LOCAL, Submission, read_submissions
 
 logger = logging.getLogger(__name__)
 
 
-def run_here(campaign: Campaign, jobs: Sequence[Job], run: Conduct = conduct) -> list[Job]:
+def run_here(campaign: Campaign, jobs: Sequence[Job], work: Work = run_program) -> list[Job]:
     """Run the jobs that no other command has claimed, and return them."""
     submission = Submission.begin(campaign, None, None)
     try:
@@ -26,7 +28,7 @@ def run_here(campaign: Campaign, jobs: Sequence[Job], run: Conduct = conduct) ->
         if submission.settle(outcome_of(LOCAL, elements)).job_id != LOCAL or not elements:
             return []
         for position, job in enumerate(elements[0], start=1):
-            _run(campaign, job, f"[{position}/{len(elements[0])}] {job.run.id}", run)
+            _run(campaign, job, f"[{position}/{len(elements[0])}] {job.run.id}", work)
         return list(elements[0])
     finally:
         with suppress(OSError):
@@ -42,7 +44,7 @@ def _refuse_second_runner(campaign: Campaign, own: Submission) -> None:
             )
 
 
-def _run(campaign: Campaign, job: Job, title: str, run: Conduct) -> None:
+def _run(campaign: Campaign, job: Job, title: str, work: Work) -> None:
     attempt = campaign.attempt(job.run.id, job.attempt)
     started = time.time()
 
@@ -52,7 +54,7 @@ def _run(campaign: Campaign, job: Job, title: str, run: Conduct) -> None:
         return False
 
     allocation = Allocation([socket.gethostname()])
-    run(attempt.folder.absolute(), allocation, started, show_progress)
+    conduct(attempt.folder.absolute(), allocation, started, show_progress, work)
     outcome = "no result"
     with suppress(InputError):
         if result := attempt.result():

@@ -20,10 +20,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hpcbench.cluster.kit.network import TrafficMeter
+from hpcbench.cluster.kit.reachability import Probe
 from hpcbench.launch import processes
 from hpcbench.launch.cores import keep_to_cores
-from hpcbench.launch.reachability import Probe
-from hpcbench.measuring.probes.network import TrafficMeter
 
 NODE_RANK = "\0node rank\0"
 """Stands for this node's rank in the command and its environment."""

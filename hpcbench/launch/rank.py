@@ -68,7 +68,7 @@ def _attached() -> AbstractContextManager[None]:
             assert spec and spec.loader
             sys.modules["hpcbench"] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules["hpcbench"])
-        session = importlib.import_module("hpcbench.measuring.attach.session")
+        session = importlib.import_module("hpcbench.probe.attach.session")
         attached: AbstractContextManager[None] = session.Session(_record)
     except (ImportError, SyntaxError, TypeError) as error:
         raise _CannotAttach(

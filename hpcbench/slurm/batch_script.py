@@ -8,9 +8,9 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from hpcbench.campaign.job import Resources
 from hpcbench.slurm.planning import Array
 from hpcbench.spec.slurm import Slurm
+from hpcbench.store.job import Resources
 from hpcbench.units import format_memory
 
 

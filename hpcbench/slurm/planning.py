@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hpcbench.campaign.job import Job, Resources
 from hpcbench.errors import SettingError
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import split_cores, variant
 from hpcbench.spec.run import Run, vary_key
 from hpcbench.spec.slurm import Slurm
+from hpcbench.store.job import Job, Resources
 from hpcbench.text import short_number
 
 Element = tuple[Job, ...]

@@ -13,12 +13,12 @@ from typing import Literal
 import psutil
 
 import hpcbench
-from hpcbench.campaign.job import Resources
 from hpcbench.errors import SettingError
 from hpcbench.slurm.client import on_cluster, try_query
 from hpcbench.slurm.limits import Limits, find_limits
 from hpcbench.spec import Spec
 from hpcbench.spec.slurm import Slurm
+from hpcbench.store.job import Resources
 from hpcbench.text import counted
 from hpcbench.units import format_duration, format_memory
 

@@ -10,23 +10,23 @@ from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hpcbench.campaign.attempt_files import CANCELLED, Ended
-from hpcbench.campaign.cancellations import CancelWatch
-from hpcbench.campaign.folder import BATCH_SCRIPT, VERDICT, Campaign
-from hpcbench.campaign.job import Job
-from hpcbench.campaign.program import keep_script
-from hpcbench.campaign.submissions import (
+from hpcbench.errors import HpcbenchError, InputError
+from hpcbench.files import write_atomic
+from hpcbench.slurm import batch_script, queue
+from hpcbench.slurm.client import SlurmError, on_cluster, query, scrubbed_environment
+from hpcbench.slurm.planning import Array, Element
+from hpcbench.store.attempt_files import CANCELLED, Ended
+from hpcbench.store.cancellations import CancelWatch
+from hpcbench.store.folder import BATCH_SCRIPT, VERDICT, Campaign
+from hpcbench.store.job import Job
+from hpcbench.store.program import keep_script
+from hpcbench.store.submissions import (
     RELEASED,
     UNKNOWN_JOB,
     Outcome,
     Submission,
     read_submissions,
 )
-from hpcbench.errors import HpcbenchError, InputError
-from hpcbench.files import write_atomic
-from hpcbench.slurm import batch_script, queue
-from hpcbench.slurm.client import SlurmError, on_cluster, query, scrubbed_environment
-from hpcbench.slurm.planning import Array, Element
 from hpcbench.text import counted
 
 logger = logging.getLogger(__name__)

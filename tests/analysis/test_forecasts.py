@@ -15,7 +15,7 @@ from hpcbench.analysis.budget import estimate_at
 from hpcbench.analysis.forecasting.next_runs import next_runs
 from hpcbench.analysis.measurements import GPUS, SAMPLES, Repeat, Setup
 from hpcbench.analysis.series import build_families
-from hpcbench.campaign.attempt_files import Ended
+from hpcbench.store.attempt_files import Ended
 from support.commands import hpcbench, write_spec
 from support.published import HELD_OUT, REFERENCE
 from support.results import empty_campaign, finish

@@ -12,12 +12,12 @@ from pypdf import PdfReader
 from typer.testing import CliRunner
 
 from hpcbench import InputError
-from hpcbench.analysis.proposal.basis import alerts, assumptions
-from hpcbench.analysis.proposal.benchmark_facts import workload
-from hpcbench.analysis.proposal.costing import cost_proposal
-from hpcbench.analysis.proposal.proposal_file import read_proposal
-from hpcbench.analysis.proposal.reminders import reminders
-from hpcbench.analysis.proposal.request_tables import form_table, hours_table, request_table
+from hpcbench.analysis.request.basis import alerts, assumptions
+from hpcbench.analysis.request.benchmark_facts import workload
+from hpcbench.analysis.request.costing import cost_proposal
+from hpcbench.analysis.request.proposal_file import read_proposal
+from hpcbench.analysis.request.reminders import reminders
+from hpcbench.analysis.request.request_tables import form_table, hours_table, request_table
 from hpcbench.cli import app
 from support.results import empty_campaign, finish, simulated, simulated_campaign
 

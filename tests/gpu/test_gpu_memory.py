@@ -2,8 +2,8 @@
 
 import pytest
 
-from hpcbench.commands.profile import profile
 from hpcbench.spec import Spec
+from hpcbench.workloads.profile import profile
 from support.models import tiny_bert, tiny_gpt2, tiny_t5
 from support.optimized_models import HEAD_TUNINGS, assert_same_in_half_precision
 from support.workloads import workload_of

@@ -12,9 +12,9 @@ import pytest
 import typer
 
 import hpcbench
-from hpcbench.analysis.proposal.proposal_file import read_proposal
-from hpcbench.campaign.verdict import Cause, State
+from hpcbench.analysis.request.proposal_file import read_proposal
 from hpcbench.cli import app
+from hpcbench.store.verdict import Cause, State
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

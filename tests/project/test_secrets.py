@@ -6,10 +6,10 @@ import pytest
 from pypdf import PdfReader
 
 import hpcbench as api
-from hpcbench.campaign.folder import BATCH_SCRIPT
-from hpcbench.campaign.result import Finding
+from hpcbench.findings import Finding
 from hpcbench.slurm import batch_script
 from hpcbench.slurm.planning import make_arrays, make_jobs
+from hpcbench.store.folder import BATCH_SCRIPT
 from support.commands import hpcbench, write_spec
 from support.results import empty_campaign, fail, finish, simulated
 

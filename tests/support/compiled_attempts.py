@@ -17,8 +17,8 @@ from torch._dynamo.utils import counters
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from hpcbench.measuring.measurement import Measurement
-from hpcbench.training.engines import parallel
+from hpcbench.probe.measurement import Measurement
+from hpcbench.workloads.engines import parallel
 
 
 @contextmanager

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from many_attempts import run_each
 
-from hpcbench.campaign.job import Job
-from hpcbench.measuring.measurement import Measurement
-from hpcbench.training.engines import optimizer
-from hpcbench.training.engines.context import EngineContext
+from hpcbench.probe.measurement import Measurement
+from hpcbench.store.job import Job
+from hpcbench.workloads.engines import optimizer
+from hpcbench.workloads.engines.context import EngineContext
 
 
 def after_each_step(patch, action):
@@ -34,8 +34,8 @@ def group_of_one(patch, job, folder):
     if not dist.is_initialized():
         dist.init_process_group("nccl" if job.workload.device == "cuda" else "gloo")
     sharded = job.workload.parallel != "ddp"
-    dims = SimpleNamespace(replicas=1 if sharded else 2, shards=1, data_parallel=1)
-    patch.setattr(EngineContext, "dims", dims)
+    layout = SimpleNamespace(dp_replicate=1 if sharded else 2, dp_shard=1, replicas=1)
+    patch.setattr(EngineContext, "layout", layout)
     patch.setattr(EngineContext, "sharded", sharded)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from accelerate.state import AcceleratorState, GradientState
 
 from hpcbench import Recorder
-from hpcbench.training.engines import engine
+from hpcbench.workloads.engines import engine
 
 
 def run_each(folders, around=nullcontext):

@@ -16,7 +16,7 @@ import torch.distributed.fsdp
 import transformers.models.gpt2.modeling_gpt2  # noqa: F401
 from many_attempts import run_each
 
-from hpcbench.measuring.measurement import Measurement
+from hpcbench.probe.measurement import Measurement
 
 NODE = int(sys.argv[1])
 

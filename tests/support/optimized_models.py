@@ -5,8 +5,8 @@ import copy
 import torch
 import transformers
 
-from hpcbench.training.engines.optimizations import HALF_TYPES
-from hpcbench.training.models.fused_loss import FusedHead, pad_vocabulary
+from hpcbench.workloads.engines.optimizations import HALF_TYPES
+from hpcbench.workloads.models.fused_loss import FusedHead, pad_vocabulary
 
 HEAD_TUNINGS = {"fused": lambda model: FusedHead(model).share_gradient(), "padded": pad_vocabulary}
 

@@ -5,10 +5,10 @@ import subprocess
 import sys
 import time
 
-from hpcbench.campaign.job import JOB, RESULT, Job, Prepared, Resources
-from hpcbench.campaign.result import read_result
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand
+from hpcbench.store.job import JOB, RESULT, Job, Prepared, Resources
+from hpcbench.store.result import read_result
 from support.preloaded import preloaded_environment
 
 
@@ -19,7 +19,7 @@ def write_job(folder, *, ranks=1, workers=0, threads=1, workload=None, cache=Non
     spec = Spec.model_validate({"workload": workload, "grid": grid} | sections)
     settled, prepared = spec.workload.on("cpu"), Prepared()
     if cache:
-        from hpcbench.training.preparation import prepare_workload
+        from hpcbench.workloads.preparation import prepare_workload
 
         prepared = prepare_workload(settled, cache)
     job = Job(

@@ -2,14 +2,14 @@
 
 import random
 
-from hpcbench.campaign.folder import VERDICT, Campaign, Manifest
-from hpcbench.campaign.job import Job, Resources
-from hpcbench.campaign.result import Asked, Result
-from hpcbench.campaign.verdict import Verdict
 from hpcbench.files import FORMAT
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand, split_cores, variant
 from hpcbench.spec.validation import changed
+from hpcbench.store.folder import VERDICT, Campaign, Manifest
+from hpcbench.store.job import Job, Resources
+from hpcbench.store.result import Asked, Result
+from hpcbench.store.verdict import Verdict
 
 GIB = 2**30
 

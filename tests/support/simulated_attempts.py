@@ -18,9 +18,9 @@ from support import simulated_cuda  # noqa: E402
 
 gpu = simulated_cuda.install()
 
-from hpcbench.measuring.measurement import Measurement  # noqa: E402
-from hpcbench.training.engines import optimizer  # noqa: E402
-from hpcbench.training.tasks.base import Task  # noqa: E402
+from hpcbench.probe.measurement import Measurement  # noqa: E402
+from hpcbench.workloads.engines import optimizer  # noqa: E402
+from hpcbench.workloads.tasks.base import Task  # noqa: E402
 from support.many_attempts import run_each  # noqa: E402
 
 RANK = int(os.environ["RANK"])

@@ -18,7 +18,7 @@ from support import simulated_cuda  # noqa: E402
 
 gpu = simulated_cuda.install()
 
-from hpcbench.measuring.attach.session import Session  # noqa: E402
+from hpcbench.probe.attach.session import Session  # noqa: E402
 from support.unchanged_scripts import DELAY_S, LENGTH, RANK, Language, here, loader  # noqa: E402
 
 

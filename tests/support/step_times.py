@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 from statistics import fmean
 
-from hpcbench.measuring.stopping import StepHistory, decide
+from hpcbench.probe.stopping import StepHistory, decide
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import pytest
 
 from hpcbench.errors import SettingError
 from hpcbench.spec.workload import Workload
-from hpcbench.training.preparation import prepare_workload
-from hpcbench.training.tasks import load_task
+from hpcbench.workloads.preparation import prepare_workload
+from hpcbench.workloads.tasks import load_task
 from support.models import SPECIAL, WORDS
 
 

@@ -3,7 +3,7 @@ import pytest
 from hpcbench.errors import SettingError
 from hpcbench.spec.slurm import Slurm
 from hpcbench.spec.workload import Workload
-from hpcbench.training.compatibility import check_workload
+from hpcbench.workloads.compatibility import check_workload
 
 
 @pytest.mark.parametrize("key", ["gpu_name", "gpu_type"])

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from hpcbench.campaign.result import read_result
-from hpcbench.commands.prepare import prepare
 from hpcbench.spec.grid import expand
 from hpcbench.spec.loading import load_spec
-from hpcbench.training.data.local_files import data_files
+from hpcbench.store.result import read_result
+from hpcbench.workloads.data.local_files import data_files
+from hpcbench.workloads.prepare import prepare
 from support.commands import hpcbench
 from support.models import sentences, table_file, tiny_bart, tiny_bert, tiny_gpt2, tiny_t5
 

@@ -9,7 +9,7 @@ import datasets
 import pytest
 import transformers
 
-from hpcbench.training.data.cache import DataInfo
+from hpcbench.workloads.data.cache import DataInfo
 from support.hub import serving
 from support.models import sentences, tiny_bert, tiny_gpt2
 from support.workloads import workload_of
@@ -23,7 +23,7 @@ from pathlib import Path
 import datasets, huggingface_hub
 from hpcbench.errors import SettingError
 from hpcbench.spec.workload import Workload
-from hpcbench.training.preparation import prepare_workload
+from hpcbench.workloads.preparation import prepare_workload
 
 datasets.config.USE_PARQUET_EXPORT = False  # that service has a host of its own
 outcomes = {}

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hpcbench.spec.workload import Workload
-from hpcbench.training.engines.optimizations import fuse_layers
-from hpcbench.training.models import attention, cpu_layers
-from hpcbench.training.models.fused_loss import (
+from hpcbench.workloads.engines.optimizations import fuse_layers
+from hpcbench.workloads.models import attention, cpu_layers
+from hpcbench.workloads.models.fused_loss import (
     PLAIN_HEADS,
     FusedHead,
     pad_frozen_vocabulary,

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from hpcbench.commands.prepare import prepare
 from hpcbench.spec.loading import load_spec
-from hpcbench.training.data import cache as caching
-from hpcbench.training.preparation import sample_count
+from hpcbench.workloads.data import cache as caching
+from hpcbench.workloads.preparation import sample_count
+from hpcbench.workloads.prepare import prepare
 from support.commands import hpcbench, write_spec
 from support.models import sentences, text_file, tiny_bart, tiny_bert, tiny_gpt2, tiny_t5
 from support.workloads import batch_of, refusal, task_of
@@ -105,7 +105,7 @@ def test_two_builders_at_once_leave_one_whole_folder(tmp_path):
 def test_a_killed_or_failed_builder_leaves_nothing_that_counts(tmp_path):
     folder = tmp_path / caching.content_key()
     script = (
-        "import os, sys, pathlib; from hpcbench.training.data.cache import ensure\n"
+        "import os, sys, pathlib; from hpcbench.workloads.data.cache import ensure\n"
         "ensure(pathlib.Path(sys.argv[1]), lambda draft: os.kill(os.getpid(), 9))"
     )
     assert subprocess.run([sys.executable, "-c", script, folder]).returncode == -9

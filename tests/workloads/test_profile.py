@@ -7,13 +7,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from hpcbench.cli import app
-from hpcbench.commands.profile import profile
 from hpcbench.errors import InputError
-from hpcbench.measuring.flops.counting import count_flops
+from hpcbench.probe.flops.counting import count_flops
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand
-from hpcbench.training.engines.optimizations import checkpoint_activations
-from hpcbench.training.profiling.estimate import (
+from hpcbench.workloads.engines.optimizations import checkpoint_activations
+from hpcbench.workloads.profile import profile
+from hpcbench.workloads.profiling.estimate import (
     memory_warnings,
     starter_micro_batch,
     suggested_micro_batch,

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcbench.spec.workload import Data
-from hpcbench.training.corpus import packed
-from hpcbench.training.data.documents import sampled
-from hpcbench.training.data.sources import open_source
+from hpcbench.workloads.corpus import packed
+from hpcbench.workloads.data.documents import sampled
+from hpcbench.workloads.data.sources import open_source
 from support.models import sentences, table_file, tiny_bert, tiny_gpt2
 from support.workloads import batch_of, refusal, task_of, texts_of
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 sys.path[0] = str(Path(__file__).parents[2])
-from hpcbench.measuring.attach.session import Session  # noqa: E402
+from hpcbench.probe.attach.session import Session  # noqa: E402
 from support.unchanged_scripts import RANK, here, libraries, loops, pauses  # noqa: E402
 
 scripts = vars(libraries) | vars(loops) | vars(pauses)

@@ -1,0 +1,167 @@
+"""A request's two pages, and the same text and tables as LaTeX, Markdown and CSV."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from hpcbench.analysis.formatting import about
+from hpcbench.analysis.reporting import pdf, table_files
+from hpcbench.analysis.reporting.blocks import ReportDocument
+from hpcbench.analysis.reporting.figures import canvas, charts
+from hpcbench.analysis.request import basis, benchmark_facts, request_tables
+from hpcbench.analysis.request.costing import Proposal
+from hpcbench.analysis.request.request_tables import FORMS, GIB, Form
+from hpcbench.analysis.series import grouped
+from hpcbench.errors import InputError
+from hpcbench.text import listing, one_line
+
+MOST_PAGES = 2
+_MOST_CURVES = 4
+
+
+class _Layout(NamedTuple):
+    """A size of type, and what is left to the files beside the PDF."""
+
+    zoom: float
+    pages: int = MOST_PAGES
+    every_size: bool = True
+    benchmarks: int | None = None
+    """How many have their timings shown, if not all."""
+    memory_table: bool = True
+    hours_table: bool = True
+
+
+_ONE_PAGE = _Layout(0.88, pages=1)
+_LAYOUTS = (
+    _Layout(1),
+    _Layout(0.86),
+    _Layout(0.86, every_size=False),
+    _Layout(0.8, every_size=False),
+    _Layout(0.8, every_size=False, benchmarks=4, memory_table=False),
+    _Layout(0.76, every_size=False, benchmarks=1, memory_table=False, hours_table=False),
+)
+
+
+def write_request(proposal: Proposal, output: Path, form: Form | None, paper: str) -> None:
+    """Write the PDF at `output`, in the roomiest layout that fits, and its folder of files."""
+    with tempfile.TemporaryDirectory(prefix="hpcbench-") as scratch, canvas.styled():
+        folder, figure = Path(scratch), _figure(proposal)
+        whole = _document(proposal, figure, _LAYOUTS[0])
+        for suffix, convert in (("md", table_files.as_markdown), ("tex", table_files.as_article)):
+            (folder / f"request.{suffix}").write_text(convert(whole), encoding="utf-8")
+        if form:
+            table = request_tables.form_table(proposal, form)
+            sheet = ReportDocument(proposal.title, f"In the columns of {FORMS[form]}'s form")
+            sheet.table("form", table, "")
+            (folder / f"form-{form}.md").write_text(
+                table_files.as_markdown(sheet), encoding="utf-8"
+            )
+            pdf.write_table(table, folder / f"form-{form}", headings=True)
+        names = pdf.write_files(whole, folder)
+        for layout in (_ONE_PAGE, *_LAYOUTS) if len(proposal.benchmarks) < 2 else _LAYOUTS:
+            compiler = pdf.typeset(_document(proposal, figure, layout), folder, paper, layout.zoom)
+            if json.loads(compiler.query("<pages>", field="value", one=True)) <= layout.pages:
+                pdf.publish(output, compiler, folder, names)
+                return
+    raise InputError(
+        f"{output}: the request does not fit on {MOST_PAGES} pages; shorten the experiments' "
+        "names, or join those alike with `runs`"
+    )
+
+
+def _document(
+    proposal: Proposal, figure: tuple[Figure, str] | None, layout: _Layout
+) -> ReportDocument:
+    machine = proposal.machine.slurm.machine
+    subtitle = "Resources and performance" + (f" on {machine}" if machine else "")
+    document = ReportDocument(proposal.title, subtitle, most_rows=10**6)
+    document.section("Request")
+    document.text(basis.statement(proposal))
+    for alert in basis.alerts(proposal):
+        document.alert(alert)
+    rate = request_tables.charged_by(proposal) or "charge per hour"
+    caption = f"The request. Each row is runs × {rate} × hours per run."
+    document.table("request", request_tables.request_table(proposal), caption)
+    if layout.hours_table:
+        caption = "The hours of one run: its training steps, and what its jobs spend besides."
+        document.table("hours", request_tables.hours_table(proposal), caption)
+    else:
+        document.text("For lack of room, the hours of each run are itemised in a separate table.")
+    document.add("label", text="What was measured, and what is assumed")
+    document.facts(basis.assumptions(proposal))
+    document.section("Machine and performance" if proposal.timed else "Machine")
+    document.facts(benchmark_facts.machine_facts(proposal))
+    if figure:
+        document.figure("scaling", *figure)
+    _add_timings(document, proposal, layout)
+    _add_memory(document, proposal, layout)
+    return document
+
+
+def _add_timings(document: ReportDocument, proposal: Proposal, layout: _Layout) -> None:
+    used = proposal.benchmarks
+    shown = dict(list(used.items())[: layout.benchmarks])
+    caption = "Timings by nodes, with the production size in bold. Speed-up is over the first row."
+    if not layout.every_size and len(shown) > 1:
+        caption += " Only the first benchmark shows every size."
+    if len(shown) < len(used):
+        caption += f" {len(used) - len(shown)} more are left out, for lack of room."
+    table = request_tables.timings_table(shown, proposal.machine, brief=not layout.every_size)
+    document.table("timings", table, caption)
+
+
+def _add_memory(document: ReportDocument, proposal: Proposal, layout: _Layout) -> None:
+    table, rows = request_tables.memory_table(proposal), proposal.experiments
+    document.section("Memory and storage")
+    sizes = [row for row in rows if row.storage_bytes]
+    if storage := sum(row.storage_bytes or 0 for row in sizes):
+        kept = " or ".join(f"{n:g}" for n in sorted({row.inputs["kept"].value for row in sizes}))
+        assumed = [row for row in sizes if row.inputs["checkpoint_bytes"].basis == "assumed"]
+        whose = "" if len(assumed) == len(sizes) else f" for {basis.names(assumed)}"
+        unknown = [row for row in rows if not row.storage_bytes]
+        document.text(
+            f"Checkpoints need {about(storage / GIB)} GiB of storage, with {kept} kept for each run"
+            + (f", not counting {basis.names(unknown)}." if unknown else "."),
+            f"Their size{whose} is estimated as the weights and Adam's state in fp32."
+            if assumed
+            else None,
+        )
+    if not any("_per_" in field.key for field in table.fields):
+        document.text(
+            f"Memory {'was' if sizes else 'and the size of checkpoints were'} not measured."
+        )
+    elif layout.memory_table:
+        caption = (
+            "In GiB. Memory is the highest peak of any rank in the benchmark, times the ranks."
+        )
+        document.table("memory", table, caption)
+    else:
+        peaks = [
+            f"{about(max(values) / GIB)} GiB ({field.heading})"
+            for field in table.fields
+            if "_per_" in field.key
+            and (values := [row[field.key] for row in table.groups[0].rows if row[field.key]])
+        ]
+        document.text(f"No job needs more memory than {listing(peaks)}.")
+
+
+def _figure(proposal: Proposal) -> tuple[Figure, str] | None:
+    """The scaling of the benchmarks that cost most, as far as they share an axis."""
+    used = {s: rows for s, rows in proposal.benchmarks.items() if len(s.points) > 1}
+    if not used:
+        return None
+    drawn = max(grouped(used, lambda s: s.setup.unit).values(), key=len)[:_MOST_CURVES]
+    lines = {series: one_line(basis.names(used[series], 2), 60) for series in drawn}
+    plans = [row.estimate for series in drawn for row in used[series] if row.estimate]
+    marked = [(plan.size, plan.efficiency) for plan in plans]
+    caption = "Speed-up (left) and parallel efficiency (right)."
+    if any(point.efficiency_ci for series in drawn for point in series.points[1:]):
+        caption += " Bars are 95% intervals across repeats."
+    if any(plan.basis != "measured" for plan in plans):
+        caption += " A circle without a point is a size that was not measured."
+    if rest := [row for series in used if series not in drawn for row in used[series]]:
+        caption += f" Not drawn: {basis.names(rest)}."
+    return charts.scaling(lines, marked=marked, height=1.85), caption

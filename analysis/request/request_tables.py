@@ -1,0 +1,292 @@
+"""The tables of a request, and the same figures in the columns of a call's form."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from hpcbench.analysis.budget import estimate_at
+from hpcbench.analysis.formatting import about, duration, factor, rounded, rounded_up
+from hpcbench.analysis.reporting import describing
+from hpcbench.analysis.reporting.tables import Field, Group, Table, scaled, size_field, text
+from hpcbench.analysis.request import basis
+from hpcbench.analysis.request.benchmark_facts import code_of, workload
+from hpcbench.analysis.request.costing import ExperimentCost, Measure, Proposal
+from hpcbench.analysis.request.target_machine import TargetMachine
+from hpcbench.analysis.series import Series
+from hpcbench.errors import InputError
+from hpcbench.text import capital, percent, short_number, whole
+
+Form = Literal["eurohpc", "nhr"]
+FORMS = {"eurohpc": "EuroHPC", "nhr": "NHR"}
+GIB = 2**30
+_OWN_COLUMNS = ("nodes", "cores")
+
+
+def request_table(proposal: Proposal) -> Table:
+    rows = [_row(row, proposal.measure) for row in proposal.experiments]
+    charge = Field("rate", "Charge per hour", lambda rate: short_number(rate, 5))
+    fields = [
+        text("name", "Experiment"),
+        Field("runs", "Runs", whole),
+        Field("nodes", "Nodes", whole),
+        Field("gpus", "GPUs", whole),
+        *([] if charged_by(proposal) else [charge]),
+        Field("steps_per_run", "Steps per run", whole),
+        Field("step_time_s", "Step (s)"),
+        Field("hours", "Hours per run", _hours_format(proposal)),
+    ]
+    return _with_total(proposal, fields, rows, capital(proposal.unit))
+
+
+def charged_by(proposal: Proposal) -> str | None:
+    """`GPUs` or `nodes`, if their number is what an hour of every job costs."""
+    rows, measure = proposal.experiments, proposal.measure
+    counts = {"nodes": [row.shape.nodes for row in rows], "GPUs": [row.shape.gpus for row in rows]}
+    rates = [row.hourly(measure) for row in rows]
+    fitting = [name for name, count in counts.items() if count == rates]
+    return next(iter(fitting if measure == "node_hours" else fitting[::-1]), None)
+
+
+def _hours_format(proposal: Proposal) -> Callable[[float], str]:
+    """One number of decimals for all hours, which gives the shortest run three digits."""
+    shortest = min(row.hours.total for row in proposal.experiments)
+    decimals = min(max(2, 2 - math.floor(math.log10(shortest))), 8)
+    least = 10.0**-decimals
+    return lambda hours: (
+        f"<{least:.{decimals}f}" if 0 < hours < least / 2 else f"{hours:,.{decimals}f}"
+    )
+
+
+def _row(row: ExperimentCost, measure: Measure) -> dict[str, Any]:
+    return {
+        "name": row.name,
+        "code": code_of(row),
+        "runs": row.experiment.runs,
+        "nodes": row.shape.nodes,
+        "gpus": row.shape.gpus,
+        "rate": row.hourly(measure),
+        "steps_per_run": row.steps_per_run,
+        "step_time_s": row.step_time_s,
+        "hours": row.hours.total,
+        "request": row.amount(measure),
+    }
+
+
+def _with_total(
+    proposal: Proposal,
+    fields: Sequence[Field],
+    rows: Sequence[dict[str, Any]],
+    heading: str,
+    decimals: int = 0,
+) -> Table:
+    """Add the contingency and the total, and round the amounts so that they still add up."""
+    share, exact = proposal.contingency.value, math.fsum(row["request"] for row in rows)
+    if share:
+        rows = [
+            *rows,
+            {"name": f"Contingency, {100 * share:g}%", "request": exact * share, "is_sum": True},
+        ]
+    total = exact * (1 + share)
+    digits = max(decimals, 2 - math.floor(math.log10(total)))
+    scaled_up = [row["request"] * 10**digits for row in rows]
+    shown = [math.floor(round(value, 6)) for value in scaled_up]
+    short = math.ceil(round(total * 10**digits, 6)) - sum(shown)
+    for index in sorted(range(len(rows)), key=lambda n: (shown[n] > 0, shown[n] - scaled_up[n]))[
+        :short
+    ]:
+        shown[index] += 1
+    cells = [f"{units / 10**digits:,.{digits}f}" for units in (*shown, sum(shown))]
+    rows = [*rows, {"name": "Total", "request": total, "is_sum": True, "recommended": True}]
+    rows = [row | {"shown": {"request": cell}} for row, cell in zip(rows, cells, strict=True)]
+    return Table.of([*fields, Field("request", heading, rounded_up)], [Group("", rows)])
+
+
+def hours_table(proposal: Proposal) -> Table:
+    rows = [
+        {
+            "name": row.name,
+            "jobs_per_run": row.jobs_per_run,
+            **{f"{key}_hours": getattr(row.hours, key) for key in _ITEMS},
+            **{column: None for key, column in _COUNTED.items() if not _is_counted(row, key)},
+            "interval_hours": row.inputs["every"].value,
+        }
+        for row in proposal.timed
+    ]
+    fields = [
+        text("name", "Experiment"),
+        *(
+            Field(f"{key}_hours", heading, _hours_format(proposal))
+            for key, heading in _ITEMS.items()
+        ),
+        Field("jobs_per_run", "Jobs", whole),
+        Field("interval_hours", "Checkpoint every", duration),
+    ]
+    return Table.of(fields, [Group("", rows)])
+
+
+_ITEMS = {
+    "training": "Training",
+    "startup": "Start-up",
+    "checkpoints": "Checkpoints",
+    "lost": "Lost work",
+    "total": "Total",
+}
+_COUNTED = {"startup": "startup_hours", "save": "checkpoints_hours"}
+
+
+def _is_counted(row: ExperimentCost, key: str) -> bool:
+    return row.inputs[key].basis not in ("unknown", "included")
+
+
+def timings_table(
+    used: Mapping[Series, Sequence[ExperimentCost]], machine: TargetMachine, *, brief: bool
+) -> Table:
+    """Each benchmark by nodes. With `brief`, all but the first show only the sizes that matter."""
+    groups: list[Group] = []
+    for series, users in used.items():
+        planned = [(row.estimate.size, row) for row in users if row.estimate]
+        points = series.points[:1] if brief and groups else series.points
+        rows = []
+        for size in sorted({point.size for point in points} | {size for size, _ in planned}):
+            estimate = estimate_at(series, size)
+            value, unit = describing.speed(series, estimate)
+            production = basis.names((row for own, row in planned if own == size), 3)
+            shape = machine.of_size(series.setup.unit, size, None, None)
+            is_measured = estimate.basis == "measured"
+            rows.append(
+                {
+                    "nodes": estimate.nodes or shape.nodes,
+                    "size": size if series.setup.unit not in _OWN_COLUMNS else None,
+                    "cores": size if series.setup.unit == "cores" else estimate.cores,
+                    "time_s": estimate.step_time_s,
+                    "throughput": value if series.setup.rate else None,
+                    "unit": unit if series.setup.rate else None,
+                    "speedup": estimate.speedup,
+                    "efficiency": estimate.efficiency,
+                    "production": (
+                        production if is_measured else f"{production} ({estimate.basis})"
+                    )
+                    or None,
+                    "recommended": bool(production),
+                }
+            )
+        groups.append(Group(workload(series, users), rows))
+    if not groups:
+        return Table([], [])
+    units = {row["unit"] for group in groups for row in group.rows} - {None}
+    is_step = all(series.setup.timing == "recorder" for series in used)
+    fields = [
+        Field("nodes", "Nodes", whole),
+        size_field(*([s for s in used if s.setup.unit not in _OWN_COLUMNS] or used)),
+        Field("cores", "Cores", whole),
+        Field("time_s", "Step (s)" if is_step else "Time (s)"),
+        *(
+            [Field("throughput", "Throughput"), text("unit", "Unit")]
+            if len(units) > 1
+            else [Field("throughput", unit) for unit in units]
+        ),
+        Field("speedup", "Speed-up", factor),
+        Field("efficiency", "Efficiency", percent),
+        text("production", "Production size of"),
+    ]
+    return Table.of(fields, groups)
+
+
+def memory_table(proposal: Proposal) -> Table:
+    rows = []
+    for row in proposal.timed:
+        assert row.estimate
+        details, ranks, nodes = row.estimate.point.details, row.estimate.size, row.shape.nodes
+        device, host = (
+            max(
+                (v for key, v in details.items() if key.endswith(f"_{place}_peak_bytes")),
+                default=None,
+            )
+            for place in ("device", "host")
+        )
+        per_node = ranks / nodes if nodes else None
+        cells = {
+            "device_per_node_bytes": device and per_node and device * per_node,
+            "host_per_node_bytes": host and per_node and host * per_node,
+            "device_per_job_bytes": device and device * ranks,
+            "host_per_job_bytes": host and host * ranks,
+            "checkpoint_bytes": row.inputs["checkpoint_bytes"].value or None,
+            "checkpoint_files": row.inputs["checkpoint_files"].value or None,
+            "storage_bytes": row.storage_bytes,
+        }
+        if any(cells.values()):
+            rows.append({"name": row.name, **cells})
+    fields = [
+        text("name", "Experiment"),
+        scaled("device_per_node_bytes", "GPU, per node", GIB),
+        scaled("host_per_node_bytes", "Host, per node", GIB),
+        scaled("device_per_job_bytes", "GPU, per job", GIB),
+        scaled("host_per_job_bytes", "Host, per job", GIB),
+        scaled("checkpoint_bytes", "Checkpoint", GIB),
+        Field("checkpoint_files", "Files", whole),
+        scaled("storage_bytes", "Storage", GIB),
+    ]
+    return Table.of(fields, [Group("", rows)])
+
+
+def form_table(proposal: Proposal, form: Form) -> Table:
+    """Rows of steps times their time, and then one for all the overheads.
+
+    A run without steps counts as a single one.
+    """
+    measure: Measure = "node_hours" if form == "eurohpc" else "gpu_hours"
+    if lacking := [row.name for row in proposal.experiments if not row.hourly(measure)]:
+        what = measure.replace("_hours", "s").replace("gpu", "GPU")
+        raise InputError(
+            f"--form: {FORMS[form]}'s columns need the {what} of {lacking[0]}, which has none "
+            "that are known; set slurm.site or the node's shape, or leave out --form"
+        )
+    scale, rows, overhead = 1 if form == "eurohpc" else 1000, [], 0.0
+    for row in proposal.experiments:
+        steps, series = row.steps_per_run or 1, row.study and row.study.headline
+        parameters = series and series.baseline.details.get("parameters")
+        training = row.amount(measure, row.hours.training) or 0
+        overhead += (row.amount(measure) or 0) - training
+        rows.append(
+            _row(row, measure)
+            | {
+                "subproject": proposal.title,
+                "problem_size": row.experiment.model
+                or (f"{about(parameters)} parameters" if parameters else None),
+                "steps_per_run": steps,
+                "step_time_s": row.hours.training * 3600 / steps,
+                "step_hours": row.hours.training / steps,
+                "request": training / scale,
+            }
+        )
+    if overhead > 0:
+        rows.append(
+            {
+                "name": "Start-up, checkpoints, lost work",
+                "request": overhead / scale,
+                "is_sum": True,
+            }
+        )
+    name, runs = text("name", "Run type"), Field("runs", "Runs", whole)
+    steps_field = Field("steps_per_run", "Steps per run", whole)
+    if form == "eurohpc":
+        time = Field("step_time_s", "Time per step (s)", lambda value: rounded(value, 5))
+        fields = [
+            name,
+            text("code", "Code"),
+            runs,
+            Field("nodes", "Nodes", whole),
+            steps_field,
+            time,
+        ]
+    else:
+        fields = [
+            *(text("subproject", "Subproject"), name, text("code", "Programs")),
+            *(text("problem_size", "Problem size"), runs, steps_field),
+            Field("step_hours", "Hours per step", lambda value: rounded(value, 5)),
+            Field("gpus", "GPUs per run", whole),
+        ]
+    heading = "Total node-hours" if form == "eurohpc" else "Total (1,000 GPU-hours)"
+    table = _with_total(proposal, fields, rows, heading, round(math.log10(scale)))
+    # A form keeps every column, even an empty one.
+    return Table([*fields, table.fields[-1]], table.groups)

@@ -1,0 +1,105 @@
+"""Carrying out the decisions about a campaign's runs, on SLURM or on this machine."""
+
+import logging
+import math
+import random
+import time
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+
+from hpcbench.campaign.submitting.decisions import Decider, Decision, Request
+from hpcbench.campaign.tracking.tracker import read_status
+from hpcbench.campaign.tuning.trials import is_tuning, run_search
+from hpcbench.launch.conductor import conduct_job
+from hpcbench.launch.local import run_here
+from hpcbench.launch.supervisor import run_program
+from hpcbench.slurm.client import on_cluster
+from hpcbench.slurm.planning import check_budget, make_arrays
+from hpcbench.slurm.preflight import check_limits
+from hpcbench.slurm.submitter import Sender, recover, require_sbatch, vet
+from hpcbench.store.cancellations import CancelWatch
+from hpcbench.store.folder import Campaign
+from hpcbench.text import counted, listing
+
+logger = logging.getLogger(__name__)
+
+
+def send_runs(
+    campaign: Campaign, request: Request, cancels: CancelWatch, *, dry_run: bool = False
+) -> list[Decision]:
+    """Decide about the runs, say so, and submit those that get another attempt."""
+    if not (dry_run or campaign.manifest.local):
+        require_sbatch()
+        recover(campaign)
+    considered = (
+        frozenset(run.id for run in campaign.runs) if request.only is None else request.only
+    )
+    final: dict[str, Decision] = {}
+    while True:
+        considered -= cancels.among(considered)
+        decider = Decider(read_status(campaign), replace(request, only=considered))
+        decisions = decider.decisions()
+        explain(decisions, dry_run=dry_run)
+        sent, outdated = carry_out(decider, decisions, cancels, dry_run=dry_run)
+        final |= {each.run: each for each in decisions if each.run in sent or not outdated}
+        if not outdated:
+            return list(final.values())
+        logger.info("Another command has changed the campaign; deciding again.")
+        time.sleep(random.random())  # so that two commands that stood back do not meet again
+        campaign, considered = Campaign.open(campaign.folder, to_run=True), considered - sent
+
+
+def carry_out(
+    decider: Decider,
+    decisions: list[Decision],
+    cancels: CancelWatch,
+    *,
+    dry_run: bool = False,
+    quiet: bool = False,
+) -> tuple[set[str], bool]:
+    """The runs that were sent, and whether another command has outdated the other decisions."""
+    status, campaign = decider.status, decider.campaign
+    jobs = [each.job for each in decisions if each.job]
+    tuning = is_tuning(campaign)
+    if not jobs or campaign.manifest.local:
+        if jobs and not dry_run:
+            run_here(campaign, jobs, run_search if tuning else run_program)
+        return set(), False
+    limits = decider.limits(jobs[0].slurm)
+    arrays = make_arrays(jobs, limits.max_time_s)
+    for array in arrays:
+        spec = decider.spec.model_copy(update={"slurm": array.slurm})
+        check_limits(spec, [array.resources], decider.limits(array.slurm))
+    gpu_hours, committed = sum(array.held_gpu_hours for array in arrays), status.committed_gpu_hours
+    check_budget(decider.spec, gpu_hours, committed)
+    if dry_run:
+        return set(), False
+    spare = max(0, (decider.spec.budget.max_gpu_hours or math.inf) - gpu_hours - committed)
+    function = partial(conduct_job, work=run_search) if tuning else conduct_job
+    sender = Sender(campaign, function, cancels, spare, set(status.submissions))
+    with on_cluster(campaign.spec.slurm.cluster):
+        # `submit` has tested the shapes of the runs that it sends.
+        sent = sender.send(vet(arrays) if decider.request.retry else arrays, limits.max_array_size)
+    if sent:
+        logger.info("Submitted %s.", counted(len(sent), "run"))
+    if len(sent) < len(jobs) and not (quiet or sender.outdated):
+        logger.warning(
+            "%s did not go in: the queue's limit is reached, or another command sent them. "
+            "`hpcbench resubmit` sends what is left.",
+            counted(len(jobs) - len(sent), "run"),
+        )
+    return {job.run.id for job in sent}, sender.outdated
+
+
+def explain(decisions: list[Decision], *, dry_run: bool = False) -> None:
+    """Say what is done and why, once for all the runs that it holds for."""
+    alike: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    for each in decisions:
+        if each.reason or each.state != "unsubmitted" or dry_run:
+            verb = "Leaving" if not each.retried else "Would send" if dry_run else "Sending"
+            alike[verb, each.cause or each.state, each.reason].append(each.run)
+    for (verb, why, reason), runs in alike.items():
+        logger.info(
+            "%s %s (%s)%s", verb, listing(runs, most=4), why, f": {reason}" if reason else ""
+        )

@@ -1,0 +1,1 @@
+"""What hpcbench finds out about a cluster from inside a job."""

@@ -1,1 +1,0 @@
-"""The library call behind each command. They join planning, training and scheduling."""

@@ -1,0 +1,40 @@
+"""An attempt while it has its nodes, and how its work ended."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcbench.launch.allocation import Allocation
+from hpcbench.store.attempt_files import CANCELLED, StopReason
+from hpcbench.store.job import Job
+
+
+@dataclass(frozen=True)
+class RunningAttempt:
+    """What the conductor hands to the work of an attempt."""
+
+    job: Job
+    folder: Path
+    allocation: Allocation
+    """Narrowed to the attempt's own nodes."""
+    since: float
+    """The Unix time from which its time limit counts."""
+    interrupted: Callable[[], bool]
+
+    def told_to_stop(self) -> StopReason | None:
+        if (self.folder / CANCELLED).exists():
+            return "cancel"
+        return "signal" if self.interrupted() else None
+
+
+class Ending(NamedTuple):
+    """How the work ended, for `ended.json`."""
+
+    status: int
+    stopped: StopReason | None = None
+    message: str = ""
+
+
+Work = Callable[[RunningAttempt], Ending]
+"""What an attempt does with its nodes: by default, run its program. It may raise HpcbenchError."""

@@ -1,0 +1,104 @@
+"""What only the reports of all ranks together can put right, before any figure is worked out."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from hpcbench.findings import Finding
+from hpcbench.probe.facts import EngineNotes, RankReport
+from hpcbench.probe.timeline import PAUSES
+from hpcbench.store.job import Job
+from hpcbench.text import counted
+
+_UNEVEN_PAUSE = 0.1
+"""As a share of a step."""
+
+
+def correct(job: Job, reports: Sequence[RankReport], notes: EngineNotes) -> None:
+    """Change the reports in place, and say in the notes what a reader should know."""
+    if not all(report.end for report in reports):
+        return
+    if len(reports) > 1 and not notes.independent_ranks:
+        _leave_out_waits_for_pauses(reports)
+        _distrust_steps_that_exchanged(reports)
+    if notes.script_counts:
+        _check_samples_against_batches(job, reports, notes)
+
+
+def usual_samples(report: RankReport) -> float | None:
+    """In one of this rank's steps. The median is not moved by an epoch's short last batch."""
+    counts = [count for count in report.series.samples[: report.end] if count is not None]
+    return median(counts) if counts else None
+
+
+def _leave_out_waits_for_pauses(reports: Sequence[RankReport]) -> None:
+    """While one rank validates or saves, the others wait for it inside that step or the next.
+
+    So every rank takes those two steps from the rank that paused longest, which waited for nobody.
+    """
+    all_series = [report.series for report in reports]
+    if not any(name in series.laps for series in all_series for name in PAUSES):
+        return
+    steps = min(len(series.time_s) for series in all_series)
+    least_s = _UNEVEN_PAUSE * median(all_series[0].time_s)
+    pauses = [
+        [series.laps[name] for name in PAUSES if name in series.laps] for series in all_series
+    ]
+    sources = {}
+    for step in range(steps):
+        paused = [sum(column[step] for column in columns) for columns in pauses]
+        if max(paused) - min(paused) > least_s:
+            sources[step] = sources[step + 1] = all_series[paused.index(max(paused))]
+    sources.pop(steps, None)
+    for report in reports:
+        series, found = report.series, report.communication
+        for step, source in sources.items():
+            series.time_s[step] = source.time_s[step]
+            for name in series.laps.keys() & source.laps.keys() - set(PAUSES):
+                series.laps[name][step] = source.laps[name][step]
+        own = enumerate(found.compute_s, found.first_step)
+        found.compute_s = [s for step, s in own if step not in sources] or found.compute_s
+
+
+def _distrust_steps_that_exchanged(reports: Sequence[RankReport]) -> None:
+    """Without an exchange, ranks' weights drift apart. If not, something still exchanged."""
+    first = reports[0].communication
+    checksums = {report.communication.weights_checksum for report in reports}
+    in_step = len(checksums) == 1 and first.weights_checksum != reports[0].weights_checksum
+    if first.compute_s and first.collectives_run and in_step:
+        for report in reports:
+            report.communication.compute_s, report.communication.passes_s = [], None
+        first.obstacle = (
+            f"with DDP's exchange left out, {first.collectives_run:.3g} collectives a step "
+            "still kept the ranks' weights equal"
+        )
+
+
+def _check_samples_against_batches(
+    job: Job, reports: Sequence[RankReport], notes: EngineNotes
+) -> None:
+    """Scripts pass `step` one of several micro-batches, all ranks' samples, or a dict's length."""
+    first = reports[0]
+    batches, given = round(first.batches / first.end), usual_samples(first)
+    if not (batches and given and first.rows):
+        return
+    rows = median(first.rows)
+    seen = rows * batches
+    # A first dimension may be a sequence's length, so something else must say that it is a batch.
+    if given == seen or not (
+        rows in (first.loader_batch_size, given) or given == seen * len(reports)
+    ):
+        return
+    took = f"{counted(batches, 'batch')} of {rows:g} on a rank"
+    message = f"a step took {took}, but was given samples={given:g}; "
+    if seen * len(reports) == job.run.global_batch:
+        message += f"{seen:g} are counted, as the spec's batch agrees. Pass step() that number"
+        for series in (report.series for report in reports):
+            series.samples = [count and count * seen / given for count in series.samples]
+            if any(series.tokens):
+                series.tokens = [None] * len(series.tokens)
+                reason = "pass recorder.step() this rank's samples and tokens in all its batches"
+                notes.unknown["tokens_per_s"] = reason
+    else:
+        wrong = "low" if given < seen else "high"
+        message += f"if it trains on {seen:g} samples, the throughput is too {wrong}"
+    notes.warnings.append(Finding(check="batch", message=message))

@@ -1,0 +1,285 @@
+"""From the ranks' reports to a run's figures. docs/methods.md defines each."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import cycle, zip_longest
+from operator import add
+from statistics import fmean, median, quantiles
+
+from hpcbench.launch.results.corrections import usual_samples
+from hpcbench.launch.results.peaks import peak_flops_per_s
+from hpcbench.probe.facts import EngineNotes, RankReport, RankWindow
+from hpcbench.probe.sensors.nvml import usage
+from hpcbench.probe.step_statistics import relative_error
+from hpcbench.probe.stopping import warmup_of
+from hpcbench.probe.timeline import PAUSES
+from hpcbench.spec.measure import Measure
+from hpcbench.store.result import Metrics, Observed, Rank, Steps, Straggler
+
+_STRAGGLER_SHARE = 0.05
+
+
+class Figures:
+    """A run's figures, over the timed window of all ranks."""
+
+    def __init__(self, reports: Sequence[RankReport], measure: Measure, notes: EngineNotes) -> None:
+        self.reports, self.measure, self.notes = reports, measure, notes
+        longest = max(reports, key=lambda report: report.end)
+        wanted = longest.warmup
+        if wanted is None:
+            wanted = warmup_of(measure, longest.series.time_s[: longest.end], longest.floor)
+        shortest = min(report.end for report in reports)
+        self.warmed_up = wanted < shortest
+        self.warmup = wanted if self.warmed_up else shortest // 2
+        self.stopped_by = longest.stopped_by
+        self.windows = [RankWindow(report, slice(self.warmup, report.end)) for report in reports]
+        self.slowest = max(self.windows, key=lambda window: sum(window.time_s))
+        self.window_s = sum(self.slowest.time_s)
+        self.nodes: dict[tuple[str, str | None], list[RankReport]] = {}
+        for report in reports:
+            self.nodes.setdefault((report.host, report.node_rank), []).append(report)
+
+    def observed(self) -> Observed:
+        reports = self.reports
+        cores, cpus, ranks = min(map(cores_of, self.nodes.values()), key=lambda n: n[0] / n[2])
+        return Observed(
+            world_size=len(reports),
+            nodes=len(self.nodes),
+            device=reports[0].device,
+            dtype=reports[0].dtype,
+            device_name=reports[0].device_name,
+            hosts=list(dict.fromkeys(report.host for report in reports)),
+            ranks=[
+                Rank(
+                    **{name: value for name, value in window.report if name in Rank.model_fields},
+                    cores=len(window.report.physical_cores) or None,
+                    step_time_s=fmean(window.time_s) if window.time_s else None,
+                    data_wait_s=window.mean("wait"),
+                    compute_s=self._compute_s(window),
+                )
+                for window in self.windows
+            ],
+            parallel=self.notes.parallel,
+            global_batch=self.global_batch(),
+            cores_per_gpu=cores / ranks or None,
+            threads_per_core=cpus / cores if cores else None,
+            graph_breaks=max(
+                (n for r in reports if (n := r.graph_breaks) is not None), default=None
+            ),
+            other_collectives=reports[0].communication.collectives_run,
+            passes=min(report.passes for report in reports) if reports[0].batches else None,
+            taken_as=self.notes.taken_as,
+        )
+
+    def global_batch(self) -> float | None:
+        return _total(map(usual_samples, self.reports))
+
+    def left_out_s(self) -> dict[str, float]:
+        """Each kind of pause up to the window's end, on the rank where it was longest."""
+        found = {}
+        for name in PAUSES:
+            seconds = max(sum(r.series.laps.get(name, [])[: r.end]) for r in self.reports)
+            found["other" if name == "excluded" else name] = seconds
+        return {name: seconds for name, seconds in found.items() if seconds}
+
+    def steps(self) -> Steps:
+        slowest = self.slowest
+        by_rank = (window.report.series.loss[window.span] for window in self.windows)
+        by_step = [[x for x in losses if x is not None] for losses in zip_longest(*by_rank)]
+        loss = [sum(losses) / len(losses) if losses else math.nan for losses in by_step]
+        return Steps(
+            time_s=slowest.time_s,
+            data_wait_s=self._laps("wait") or [],
+            forward_s=self._laps("forward"),
+            backward_s=self._laps("backward"),
+            optimizer_s=self._laps("optimizer"),
+            loss=[x if math.isfinite(x) else None for x in loss] if any(by_step) else None,
+            warmup_time_s=slowest.report.series.time_s[: self.warmup],
+            stopped_by=self.stopped_by,
+        )
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        if not self.window_s:
+            return Metrics()
+        slowest, reports = self.slowest, self.reports
+        step_s = fmean(slowest.time_s)
+        samples = _total(count for window in self.windows for count in window.samples)
+        tokens = _total(count for w in self.windows for count in w.report.series.tokens[w.span])
+        wait_s, comm_s = self._mean("wait"), self._comm_s(step_s)
+        comm_error_s = self._comm_error_s(step_s)
+        flops = self.notes.flops_per_sample
+        flops_per_s = flops * samples / self.window_s if flops and samples else None
+        peak = self._peak()
+        gpus = [usage(w.report.gpu_samples, self.window_s) for w in self.windows]
+        whole_s = max(sum(report.series.time_s[: report.end]) for report in reports)
+        network = reports[0].communication
+        alone_s = _total(exchange.alone_s for exchange in network.exchanges) or None
+        warmup_s = sum(slowest.report.series.time_s[: self.warmup])
+        return Metrics(
+            samples_per_s=_over(samples, self.window_s),
+            tokens_per_s=_over(tokens, self.window_s),
+            data_wait_share=_over(wait_s, step_s),
+            comm_share=_over(comm_s, step_s),
+            comm_share_error=_over(comm_error_s, step_s),
+            mfu=_over(flops_per_s, peak * len(reports)) if peak else None,
+            step_time_s=step_s,
+            step_time_error=relative_error(slowest.time_s),
+            window_s=self.window_s,
+            samples=None if samples is None else round(samples),
+            tokens=None if tokens is None else round(tokens),
+            loader_startup_s=_largest(report.series.first_wait_s for report in reports),
+            loader_batch_s=_largest(report.loader_batch_s for report in reports),
+            data_wait_s=wait_s,
+            forward_s=self._mean("forward"),
+            backward_s=self._mean("backward"),
+            optimizer_s=self._mean("optimizer"),
+            comm_s=comm_s,
+            allreduce_bytes_per_s=network.all_ranks.bytes_per_s,
+            allreduce_latency_s=network.all_ranks.latency_s,
+            node_allreduce_bytes_per_s=network.one_node.bytes_per_s,
+            node_allreduce_latency_s=network.one_node.latency_s,
+            gradient_bytes=self.notes.gradient_bytes,
+            exchange_alone_s=alone_s,
+            overlap_share=_overlap(comm_s, comm_error_s, alone_s),
+            queued_s=slowest.queued_s(),
+            gc_s=max(window.gc_s() for window in self.windows),
+            warmup_overhead_s=max(0, warmup_s - self.warmup * step_s) if self.warmup else None,
+            flops_per_sample=flops,
+            flops_per_s=flops_per_s,
+            peak_flops_per_s=peak,
+            gpu_utilization=_over(_total(gpu.utilization for gpu in gpus), len(gpus)),
+            energy_j=_total(gpu.energy_j for gpu in gpus),
+            startup_s=_largest(report.startup_s for report in reports),
+            compile_s=_largest(report.compile_s for report in reports),
+            time_to_solution_s=whole_s if self.stopped_by == "epochs" else None,
+            latency_s=self._latency(),
+        )
+
+    def straggler(self) -> Straggler | None:
+        """The rank whose compute and data wait exceed the others' by 5% of a step and by noise."""
+        if len(self.windows) < 2 or not all(window.time_s for window in self.windows):
+            return None
+        # A collective of the script's own, such as for logging, makes all steps equally long.
+        # The passes alone, or the wait for data alone, then still show who is late.
+        views: list[Sequence[float | None]] = [
+            [self._compute_s(window) for window in self.windows],
+            [report.communication.passes_s for report in self.reports],
+            [0.0] * len(self.windows),
+        ]
+        return next(filter(None, (self._late_rank(v) for v in views if None not in v)), None)
+
+    def _late_rank(self, computes: Sequence[float | None]) -> Straggler | None:
+        pairs = zip(self.windows, computes, strict=True)
+        own = [(window.mean("wait") or 0.0) + (compute_s or 0.0) for window, compute_s in pairs]
+        late = own.index(max(own))
+        delay_s = own[late] - median(own[:late] + own[late + 1 :])
+        window = self.windows[late]
+        noise_s = sum(
+            (relative_error(times) or 0.0) * fmean(times)
+            for times in (window.report.communication.compute_s, window.laps("wait"))
+            if times
+        )
+        if delay_s <= max(_STRAGGLER_SHARE * fmean(self.slowest.time_s), noise_s):
+            return None
+        return Straggler(rank=window.report.rank, host=window.report.host, delay_s=delay_s)
+
+    @cached_property
+    def _last_to_start(self) -> list[RankWindow]:
+        """For each step, the rank that waited longest for data. The others waited for that rank."""
+        steps = len(self.slowest.time_s)
+        last, longest = [self.slowest] * steps, self.slowest.laps("wait") or [0.0] * steps
+        for window in [] if self.notes.independent_ranks else self.windows:
+            for step, wait_s in enumerate((window.laps("wait") or [])[:steps]):
+                if wait_s > longest[step]:
+                    last[step], longest[step] = window, wait_s
+        return last
+
+    def _laps(self, name: str) -> list[float] | None:
+        """A part of each step, from one rank at a time, so that the parts add up to a step."""
+        if self.slowest.laps(name) is None:
+            return None
+        columns = (window.report.series.laps.get(name) for window in self._last_to_start)
+        return [column[step] if column else 0.0 for step, column in enumerate(columns, self.warmup)]
+
+    def _mean(self, name: str) -> float | None:
+        return fmean(laps) if (laps := self._laps(name)) else None
+
+    def _compute_s(self, window: RankWindow) -> float | None:
+        if window.report.communication.compute_s:
+            return fmean(window.report.communication.compute_s)
+        if window.time_s and (len(self.windows) == 1 or self.notes.independent_ranks):
+            return fmean(window.time_s) - (window.mean("wait") or 0.0)
+        return None
+
+    @cached_property
+    def _computes(self) -> list[tuple[float, ...]]:
+        """For each step without exchange that every rank timed: their computes."""
+        by_rank = [report.communication.compute_s for report in self.reports]
+        steps = min(map(len, by_rank)) if len(by_rank) > 1 else 0
+        return list(zip(*(each[len(each) - steps :] for each in by_rank), strict=True))
+
+    def _comm_s(self, step_s: float) -> float | None:
+        """The step time, less what it would be if ranks waited for each other but sent nothing.
+
+        The slowest rank is found step by step: with batches of uneven length, it keeps changing.
+        """
+        if not self._computes:
+            return None
+        waits = zip_longest(*(w.laps("wait") or [0.0] for w in self.windows), fillvalue=0.0)
+        added_by_waits = fmean(
+            max(map(add, computes, waits_s)) - max(computes)
+            for computes, waits_s in zip(cycle(self._computes), waits)
+        )
+        return max(0.0, step_s - fmean(map(max, self._computes)) - added_by_waits)
+
+    def _comm_error_s(self, step_s: float) -> float | None:
+        """The two means that `_comm_s` subtracts come from different steps."""
+        slowest = list(map(max, self._computes))
+        step_error, compute_error = relative_error(self.slowest.time_s), relative_error(slowest)
+        if step_error is None or compute_error is None:
+            return None
+        return math.hypot(step_error * step_s, compute_error * fmean(slowest))
+
+    def _peak(self) -> float | None:
+        if self.measure.peak_tflops:
+            return self.measure.peak_tflops * 1e12
+        peaks = {peak_flops_per_s(report.device_name, report.dtype) for report in self.reports}
+        return peaks.pop() if len(peaks) == 1 else None
+
+    def _latency(self) -> dict[str, float] | None:
+        batches: list[float] = []
+        for window in self.windows:
+            series = window.report.series
+            per_step = len(series.batch_s) // max(1, len(series.time_s))
+            batches += series.batch_s[self.warmup * per_step : window.report.end * per_step]
+        cuts = quantiles(batches, n=100, method="inclusive") if batches[1:] else batches * 99
+        return {f"p{n}": cuts[n - 1] for n in (50, 90, 99)} if cuts else None
+
+
+def cores_of(node: Sequence[RankReport]) -> tuple[int, int, int]:
+    """The physical cores and the hardware threads that a node's ranks could use, and the ranks."""
+    cores = {core for report in node for core in report.physical_cores}
+    return len(cores), len({cpu for report in node for cpu in report.affinity}), len(node)
+
+
+def _total(values: Iterable[float | None]) -> float | None:
+    """The sum, if every part is known."""
+    parts = list(values)
+    return None if None in parts else sum(filter(None, parts))
+
+
+def _largest(values: Iterable[float | None]) -> float | None:
+    return max((value for value in values if value is not None), default=None)
+
+
+def _overlap(comm_s: float | None, error_s: float | None, alone_s: float | None) -> float | None:
+    """The share of the exchange that is hidden, unless noise could pass for the whole of it."""
+    if comm_s is None or not alone_s or (error_s or 0) > alone_s:
+        return None
+    return max(0, 1 - comm_s / alone_s)
+
+
+def _over(value: float | None, whole: float) -> float | None:
+    return None if value is None else value / whole

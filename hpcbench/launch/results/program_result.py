@@ -1,0 +1,178 @@
+"""The result of a program that has no Recorder: its wall time, or the figures that it printed."""
+
+import math
+import os
+import platform
+import re
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from hpcbench import __version__
+from hpcbench.errors import HpcbenchError
+from hpcbench.files import FORMAT
+from hpcbench.findings import Finding
+from hpcbench.launch.results.network_use import assess_network
+from hpcbench.launch.results.printed_figures import Figures, read_figures
+from hpcbench.spec.output import Output
+from hpcbench.store.attempt_files import node_ends, node_logs, read_ends
+from hpcbench.store.job import Job
+from hpcbench.store.result import Asked, Metrics, Observed, Result, Steps
+from hpcbench.text import counted, short_number
+
+_MOST_STEPS_KEPT = 10_000
+_WARM_UP = 1.1
+"""Leading steps that take this many times the usual are warm-up."""
+_FAR = 1.25
+
+_PRINTED_SIZES = {
+    ("nanogpt", "tokens"): r"tokens per iteration will be: ([\d,]+)",
+    ("megatron", "samples"): r"global batch size: +(\d+)",
+    ("megatron", "seq_len"): r"\bseq_length \.+ (\d+)",
+}
+"""Where the presets' programs state the work in a step."""
+
+
+def program_result(job: Job, folder: Path, hosts: Sequence[str], job_id: str | None) -> Result:
+    """The result of a program that exited with 0. Raises if its figure cannot be read."""
+    ends = sorted(node_ends(folder), key=lambda end: end.node)
+    network, warnings = assess_network(job, [end.network for end in ends])
+    if job.workload.output:
+        measured = printed_measurement(job, job.workload.output, list(node_logs(folder).values()))
+    else:
+        wall_s = max(end.elapsed_s for end in ends)
+        measured = {"metrics": Metrics(program_time_s=wall_s)}
+    return Result(
+        format=FORMAT,
+        timing="output" if job.workload.output else "wall",
+        asked=Asked.of(job),
+        observed=Observed(nodes=len(hosts), hosts=list(hosts), network=network),
+        warnings=[*warnings, *measured.pop("warnings", ())],
+        versions={"hpcbench": __version__},
+        hardware={"machine": platform.machine(), "node_cpus": os.cpu_count()},
+        job_id=job_id,
+        finished=datetime.now(UTC).isoformat(timespec="seconds"),
+        **measured,
+    )
+
+
+def printed_measurement(job: Job, output: Output, logs: Sequence[Path]) -> dict[str, Any]:
+    """A result's `metrics`, `steps` and `warnings`, from the first log that holds the figure."""
+    import numpy as np  # a tenth of a second, which other jobs need not pay
+
+    figures = next((found for log in logs if (found := read_figures(log, output)).values), None)
+    if figures is None:
+        raise HpcbenchError(f"workload.output.pattern: no line of output matches {output.pattern}")
+    # Seconds for each step, or for each unit of work. A mean of rates would overstate the speed.
+    costs = np.frombuffer(figures.values)
+    is_time = output.kind == "time"
+    costs = costs * output.seconds if is_time else 1 / costs
+    skipped = len(costs) - 1 if output.use == "last" else _skipped(costs, output)
+    kept = costs[skipped:]
+    if np.isnan(kept).any():
+        raise HpcbenchError(f"workload.output.pattern: {figures.refusal}")
+    cost = float(np.median(kept) if output.use == "median" else np.mean(kept))
+
+    warnings = [*_doubts(output, figures, costs), *_unsynchronised(job, output, logs)]
+    samples, tokens = _step_size(job, output, logs)
+    if output.preset == "tqdm" and job.run.grad_accum > 1 and figures.title.startswith("Epoch"):
+        samples = tokens = None
+        warnings.append(
+            "workload.output: an epoch's progress bar may count micro-batches, not steps; "
+            "compare only runs with the same grad_accum"
+        )
+    steps = Steps()
+    is_step = output.work == "steps" or (is_time and output.use != "last")
+    if is_step and output.use != "last":
+        warm_up = np.nan_to_num(costs[:skipped][:_MOST_STEPS_KEPT])
+        steps = Steps(time_s=kept[-_MOST_STEPS_KEPT:].tolist(), warmup_time_s=warm_up.tolist())
+    rate = (job.run.gpus if output.per == "device" else 1) / cost
+    rate = float(f"{rate:.12g}")  # as printed, without the noise of two divisions
+    units_in_step = {"samples": samples, "tokens": tokens}
+    per_step = 1 if is_step else units_in_step.get(output.work or "")
+    rates = {
+        unit: rate
+        if unit == output.work
+        else rate * count / per_step
+        if count and per_step
+        else None
+        for unit, count in units_in_step.items()
+    }
+    metrics = Metrics(
+        program_time_s=cost if is_time else None,
+        program_rate=None if is_time else rate,
+        step_time_s=cost if is_step else None,
+        samples_per_s=rates["samples"],
+        tokens_per_s=rates["tokens"],
+    )
+    findings = [Finding(check="printed-figure", message=text) for text in warnings]
+    return {"metrics": metrics, "steps": steps, "warnings": findings}
+
+
+def _skipped(costs: Any, output: Output) -> int:
+    """`skip`, or else the first match and the slow ones after it, but never over half of all."""
+    import numpy as np
+
+    if output.skip is not None:
+        if output.skip >= len(costs):
+            raise HpcbenchError(
+                f"workload.output.skip: leaves out {output.skip:,}, and the program printed only "
+                f"{counted(len(costs), 'figure')}; lower it, or run more steps"
+            )
+        return output.skip
+    half = len(costs) // 2
+    usual = np.median(costs[half:])
+    return next((n for n in range(1, half) if costs[n] <= usual * _WARM_UP), half)
+
+
+def _doubts(output: Output, figures: Figures, costs: Any) -> list[str]:
+    """Reasons to think that the figure is not what the user meant."""
+    import numpy as np
+
+    doubts = [output.unit_warning or output.warn_of_unit("".join(figures.last_words.split()[:1]))]
+    doubts.append(figures.doubt)
+    others = costs[:-1][~np.isnan(costs[:-1])]
+    if output.use == "last" and len(others) > 1:
+        ratio = costs[-1] / np.median(others)
+        if abs(math.log(ratio)) > math.log(_FAR):
+            last = figures.values[-1]
+            usual = last / ratio if output.kind == "time" else last * ratio
+            doubts.append(
+                f"workload.output: the last match, {short_number(last)}, counts, but the median of "
+                f"the others is {short_number(usual)}; if each is a step's, set use: median"
+            )
+    return [text for text in doubts if text]
+
+
+def _unsynchronised(job: Job, output: Output, logs: Sequence[Path]) -> Iterator[str]:
+    """nanoGPT waits for the GPU only in a step that it logs, which so takes on others' work."""
+    if output.preset == "nanogpt" and job.workload.device != "cpu":
+        logged = re.findall(r"iter (\d+): ", read_ends(logs[0]))
+        if len(logged) > 1 and (interval := int(logged[-1]) - int(logged[-2])) > 1:
+            yield (
+                f"workload.output: nanoGPT logged one step in {interval}, whose time includes GPU "
+                "work left over from the others; add --log_interval=1 to workload.args"
+            )
+
+
+def _step_size(job: Job, output: Output, logs: Sequence[Path]) -> tuple[int | None, int | None]:
+    """The samples and tokens in a step, as the program printed them or the spec states them.
+
+    A default that the program is not given says nothing about the program.
+    """
+    workload, batch = job.workload, job.batch
+    words = " ".join((*(workload.command or ()), *workload.args))
+    sizes: dict[str, int] = {}
+    if batch != type(batch)() or re.search(r"\{(micro|global)_batch\}", words):
+        sizes["samples"] = job.run.global_batch
+    if workload.seq_len != type(workload).model_fields["seq_len"].default or "{seq_len}" in words:
+        sizes["seq_len"] = workload.seq_len
+    for (preset, name), pattern in _PRINTED_SIZES.items():
+        for log in logs if preset == output.preset else ():
+            if printed := re.findall(pattern, read_ends(log)):
+                sizes[name] = int(printed[-1].replace(",", ""))
+    samples, seq_len = sizes.get("samples"), sizes.get("seq_len")
+    if tokens := sizes.get("tokens"):
+        return tokens // seq_len if seq_len else None, tokens
+    return samples, samples * seq_len if samples and seq_len else None

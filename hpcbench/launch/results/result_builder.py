@@ -1,0 +1,157 @@
+"""Building the result of a finished measurement, and its summary for the terminal."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from statistics import median, median_high
+
+from hpcbench.files import FORMAT
+from hpcbench.launch.results import checks
+from hpcbench.launch.results.metrics import Figures
+from hpcbench.launch.results.network_use import assess_network
+from hpcbench.probe.facts import RankReport
+from hpcbench.probe.sensors import environment, host, memory
+from hpcbench.probe.sensors.devices import Device
+from hpcbench.probe.sensors.nvml import ENERGY_SPAN_S
+from hpcbench.store.job import Job
+from hpcbench.store.result import Asked, Checkpoint, Metrics, Result
+from hpcbench.text import counted, short_number
+
+
+def build(job: Job, figures: Figures, device: Device | None) -> Result:
+    reports, notes, metrics = figures.reports, figures.notes, figures.metrics
+    driver = {"driver": reports[0].driver} if reports[0].driver else {}
+    size, rate, _ = reports[0].communication.all_ranks
+    readings = [report.network for report in reports]
+    network, slow_network = assess_network(job, readings, (rate, size) if rate else None)
+    return Result(
+        format=FORMAT,
+        asked=Asked.of(job),
+        observed=figures.observed().model_copy(update={"network": network}),
+        steps=figures.steps(),
+        metrics=metrics,
+        invalid=checks.invalid(job, figures),
+        warnings=[*slow_network, *checks.warnings(job, figures)],
+        straggler=figures.straggler(),
+        memory=memory.worst([report.memory for report in reports]),
+        exchanges=reports[0].communication.exchanges,
+        checkpoint=_measured_checkpoint(reports) or _script_checkpoint(reports),
+        left_out_s=figures.left_out_s(),
+        unknown=_unknown(figures, metrics) | notes.unknown,
+        parameters=notes.parameters,
+        trainable_parameters=notes.trainable_parameters,
+        samples_per_epoch=notes.samples_per_epoch,
+        optimizations=notes.optimizations,
+        trainer=notes.trainer,
+        evaluation=notes.evaluation,
+        operators=next((report.operators for report in reports if report.operators), []),
+        traces=[name for report in reports for name in report.traces],
+        versions=environment.versions(device) | driver,
+        hardware=environment.hardware(device),
+        job_id=host.slurm_job_id(),
+        finished=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
+
+
+def summary(figures: Figures, ranks: int) -> list[str]:
+    """The main figures, saying so if they cover fewer than all `ranks`."""
+    metrics = figures.metrics
+    if metrics.step_time_s is None:
+        return ["no step was timed; with the Recorder, call step() after each optimizer step"]
+    steps = (
+        f"{counted(len(figures.slowest.time_s), 'step')} of {metrics.step_time_s * 1000:,.2f} ms"
+    )
+    lines = [f"{steps}{_margin(metrics.step_time_error)}, after {figures.warmup:,} of warm-up"]
+    rates = [] if metrics.samples_per_s is None else [f"{metrics.samples_per_s:,.1f} samples/s"]
+    rates += [] if metrics.tokens_per_s is None else [f"{metrics.tokens_per_s:,.0f} tokens/s"]
+    if rates:
+        whose = "" if len(figures.windows) == ranks else f" on this rank, one of {ranks}"
+        lines.append(", ".join(rates) + whose)
+    if metrics.data_wait_share is not None:
+        lines.append(f"waiting for data: {metrics.data_wait_share:.1%} of a step")
+    if metrics.comm_share is not None:
+        share = f"{metrics.comm_share:.1%}{_margin(metrics.comm_share_error)}"
+        lines.append(f"communication: {share} of a step")
+    return lines if metrics.mfu is None else [*lines, f"MFU: {metrics.mfu:.1%}"]
+
+
+def describe(result: Result, figures: Figures) -> list[str]:
+    """What a job prints when it has its result."""
+    lines = [f"taken as the {what}: {found}" for what, found in result.observed.taken_as.items()]
+    invalid = [f"invalid: {finding.message}" for finding in result.invalid]
+    lines += invalid or summary(figures, len(figures.reports))
+    if figures.window_s and not invalid and figures.stopped_by != "epochs":
+        span = f"{short_number(figures.window_s)} s"
+        lines.append(f"the window was {span}: a stall that comes less often may be in no figure")
+    pauses = (f"{name} {short_number(seconds)} s" for name, seconds in result.left_out_s.items())
+    if max(result.left_out_s.values(), default=0) > 0.01 * figures.window_s:
+        lines.append(f"left out of the steps: {', '.join(pauses)}")
+    if saved := result.checkpoint:
+        size = f"{short_number(saved.bytes / 1e6)} MB in {counted(saved.files, 'file')}"
+        loaded = "" if saved.load_s is None else f", loaded in {short_number(saved.load_s)} s"
+        lines.append(f"checkpoint: {size}, saved in {short_number(saved.save_s)} s{loaded}")
+    lines += [f"{key} is unknown: {reason}" for key, reason in result.unknown.items()]
+    return lines + [f"warning: {finding.message}" for finding in result.warnings]
+
+
+def _margin(error: float | None) -> str:
+    return "" if error is None else f" +/- {error:.1%}"
+
+
+def _unknown(figures: Figures, metrics: Metrics) -> dict[str, str]:
+    """The reasons for those nulls that a user would wonder about."""
+    reports, reasons = figures.reports, {}
+    if not figures.window_s:
+        return {}
+    if len(reports) > 1 and not figures.notes.independent_ranks:
+        obstacles = (report.communication.obstacle for report in reports)
+        ended = "the loop or the job's time ended before the steps without exchange had run"
+        if any(report.late_error for report in reports):
+            ended = "the script failed in the steps without exchange"
+        reasons["comm_share"] = next(filter(None, obstacles), ended)
+    for report in reports:
+        if error := report.communication.alone_error:
+            reason = f"timing collectives alone failed on rank {report.rank}: {error}"
+            reasons |= dict.fromkeys(("allreduce_bytes_per_s", "exchange_alone_s"), reason)
+    if metrics.exchange_alone_s and metrics.comm_s is not None:
+        reasons["overlap_share"] = "the exchange is shorter than the noise in the step times"
+    reasons["data_wait_share"] = "no loader was timed; iterate over recorder.timed(loader)"
+    if reports[0].device == "cuda":
+        reasons["mfu"] = (
+            f"no known peak for {reports[0].device_name} in this precision; set measure.peak_tflops"
+            if metrics.flops_per_s
+            else "the FLOPs were not counted; give the Recorder flops_per_sample"
+        )
+        if reports[0].gpu_samples and figures.window_s < ENERGY_SPAN_S + 1:
+            reasons["energy_j"] = f"NVML's counter needs a window of over {ENERGY_SPAN_S} s"
+    return {key: reason for key, reason in reasons.items() if getattr(metrics, key) is None}
+
+
+def _measured_checkpoint(reports: Sequence[RankReport]) -> Checkpoint | None:
+    parts = [report.checkpoint for report in reports if report.checkpoint]
+    if not parts or any(report.checkpoint_error for report in reports):
+        return None
+    return Checkpoint(
+        bytes=sum(part.bytes for part in parts),
+        files=len(parts),
+        save_s=max(part.save_s for part in parts),
+        load_s=max(part.load_s or 0 for part in parts),
+        folder=parts[0].folder,
+    )
+
+
+def _script_checkpoint(reports: Sequence[RankReport]) -> Checkpoint | None:
+    seconds: dict[int, float] = {}
+    files: dict[int, dict[str, int]] = {}
+    for report in reports:
+        for step, (save_s, sizes) in report.saves.items():
+            seconds[step] = max(save_s, seconds.get(step, 0))
+            files[step] = files.get(step, {}) | sizes
+    if not (written := [step for step in files if files[step]]):
+        return None
+    return Checkpoint(
+        source="script",
+        bytes=median_high(sum(files[step].values()) for step in written),
+        files=median_high(len(files[step]) for step in written),
+        save_s=median(seconds[step] for step in written),
+        count=len(written),
+    )

@@ -1,0 +1,367 @@
+"""Hooks into torch that report a training loop's events to a `LoopWatcher`.
+
+Global module hooks would run for every layer, and `torch.compile` would trace them. So modules are
+watched through `_compiled_call_impl`, which `Module.__call__` consults and the compiler does not.
+During the first steps and during validation it is set on the class, except inside a call; for the
+timed steps it is set only on the modules that the script itself was seen to call.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import wraps
+from types import MethodType
+from typing import Any, NoReturn
+from weakref import WeakSet
+
+import torch
+from torch._compile import _disable_dynamo as never_compiled
+from torch.compiler import is_compiling
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from hpcbench.probe.attach import libraries
+from hpcbench.probe.attach.checkpoints import SaveWatcher
+from hpcbench.probe.attach.counting import LoaderPass
+from hpcbench.probe.attach.loop import LoopWatcher
+from hpcbench.store.job import Job
+
+_CALL = "_compiled_call_impl"
+_BACKWARDS_WITHOUT_OPTIMIZER = 100
+_BACKWARDS_WITHOUT_STEP = 2048
+
+
+class TorchHooks:
+    """Installed when torch is imported. The loop is watched from the first optimizer on."""
+
+    def __init__(
+        self, job: Job, stop: Callable[[], None], no_step: Callable[[str], Exception]
+    ) -> None:
+        self.loop: LoopWatcher | None = None
+        self.on_next_update: Callable[[], NoReturn] | None = None
+        self._job, self._stop, self._no_step = job, stop, no_step
+        self._undo = ExitStack()
+        self._thread: int | None = threading.get_ident()
+        self._ignoring = self._compiled = self._watching_class = self._may_validate = False
+        self._inside = 0
+        """Calls and fetches in progress. What they call in turn is not the script's doing."""
+        self._in_backward = False
+        self._in_update = self._backwards = self._steps_then = 0
+        self._updated: Any = None
+        self._found_inf: Any = None
+        self._called: WeakSet[Module] = WeakSet()
+        self._watched: WeakSet[Module] = WeakSet()
+        self.saves = SaveWatcher(self._listener)
+        self._module_call = self._module_hook()
+        self._hook_models()
+        self._hook_backward()
+        self._hook_optimizers()
+        self._hook_loaders()
+        libraries.hook_savers(self, torch.serialization)
+        self.patch(torch, "save", lambda _: torch.serialization.save)
+        os.register_at_fork(after_in_child=self.ignore_events)
+
+    def ignore_events(self) -> None:
+        self._ignoring = True
+        self._watch_class(False)
+
+    def remove(self) -> None:
+        self.ignore_events()
+        self._undo.close()
+        for module in self._watched:
+            vars(module).pop(_CALL, None)
+        if self.loop:
+            self.loop.measurement.close()
+
+    def patch(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        original = getattr(owner, name)
+        self._undo.callback(setattr, owner, name, original)
+        wrapper = wrap(original)
+        setattr(
+            owner, name, wrapper if hasattr(wrapper, "__wrapped__") else wraps(original)(wrapper)
+        )
+
+    def _listener(self) -> LoopWatcher | None:
+        """The loop, if this event is one of its own."""
+        return None if self._ignoring or threading.get_ident() != self._thread else self.loop
+
+    # Models
+
+    def watch_model_method(self, owner: type, name: str, model_attribute: str) -> None:
+        """Take a method for a call of the model that its object holds."""
+
+        def wrap(method: Any) -> Any:
+            return lambda holder, *args, **kwargs: self._call(
+                getattr(holder, model_attribute), MethodType(method, holder), args, kwargs
+            )
+
+        self.patch(owner, name, wrap)
+
+    def _module_hook(self) -> Any:
+        # Named so that a pickle which includes the hook restores the plain method instead.
+        def _call_impl(module: Module, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or self._inside:
+                return module._call_impl(*args, **kwargs)
+            return self._call(module, module._call_impl, args, kwargs, direct=True)
+
+        return _call_impl
+
+    def _hook_models(self) -> None:
+        def wrap_compile(compile_: Any) -> Any:
+            def compile_and_watch(model: Any = None, *args: Any, **kwargs: Any) -> Any:
+                compiled = compile_(model, *args, **kwargs)
+                if model is None:  # a decorator, which calls torch.compile again
+                    return compiled
+                self._compiled = True
+                if self.loop:
+                    self.loop.compiled = True
+                if isinstance(compiled, Module | type):
+                    return compiled
+                owner = getattr(model, "__self__", None)
+                callee = owner if isinstance(owner, Module) else compiled
+
+                @wraps(compiled)
+                def call(*args: Any, **kwargs: Any) -> Any:
+                    if is_compiling() or self._inside:
+                        return compiled(*args, **kwargs)
+                    return self._call(callee, compiled, args, kwargs)
+
+                return call
+
+            return compile_and_watch
+
+        def wrap_eval(eval_: Any) -> Any:
+            def eval_and_watch(module: Module) -> Any:
+                if not is_compiling() and not self._inside and self._listener():
+                    self._expect_validation()
+                return eval_(module)
+
+            return eval_and_watch
+
+        self.patch(torch, "compile", wrap_compile)
+        self.patch(Module, "eval", wrap_eval)
+
+    def _call(self, callee: Any, run: Any, args: Any, kwargs: Any, *, direct: bool = False) -> Any:
+        loop = self._listener()
+        # A module without inputs is no model, and may be a trainer that holds the whole loop.
+        if loop is None or self._inside or not (args or kwargs):
+            return run(*args, **kwargs)
+        if self._watching_class:
+            self._watch_class(False)
+        self._inside += 1
+        try:
+            if not loop.before_call(callee, args, kwargs):
+                return run(*args, **kwargs)
+            if direct and loop.searching:
+                self._called.add(callee)
+            if flops := loop.flops.counting:
+                with flops.counting(backward=False):
+                    output = run(*args, **kwargs)
+            else:
+                output = run(*args, **kwargs)
+            loop.after_call()
+            return output
+        finally:
+            self._inside -= 1
+            if loop.searching or loop.paused or self._may_validate:
+                self._watch_class(True)
+
+    def _expect_validation(self) -> None:
+        """It may call a part or a copy of the model, so watch every module until training shows."""
+        self._may_validate = True
+        self._watch_class(True)
+
+    def _watch_class(self, watch: bool) -> None:
+        watch = watch and not self._ignoring and not self._inside
+        if watch != self._watching_class:
+            self._watching_class = watch
+            setattr(Module, _CALL, self._module_call if watch else None)
+
+    def _watch_called_modules(self) -> None:
+        """The search is over: from now on, only the modules that it found are watched."""
+        for module in list(self._called):
+            inner = module.module if isinstance(module, DistributedDataParallel) else None
+            for watched in (module, inner):
+                if watched is not None and vars(watched).get(_CALL) is None:
+                    vars(watched)[_CALL] = MethodType(self._module_call, watched)
+                    self._watched.add(watched)
+        self._called.clear()
+        self._watch_class(False)
+
+    # Backward passes and updates
+
+    def _hook_backward(self) -> None:
+        # `backward` and `grad` both come here, however the script imported them.
+        def wrap(engine: Any) -> Any:
+            def watched_engine(*args: Any, **kwargs: Any) -> Any:
+                if self._ignoring or self._in_backward or threading.get_ident() != self._thread:
+                    return engine(*args, **kwargs)
+                loop = self.loop
+                if kwargs.get("accumulate_grad"):
+                    self._count_backward()
+                    if loop:
+                        loop.before_backward()
+                        self._may_validate = False
+                        self._watch_class(loop.searching)
+                        if self._inside and (flops := loop.flops.counting):
+                            flops.backward_within_call()
+                        return self._backward(loop, engine, args, kwargs)
+                elif loop and loop.training and not self._inside:
+                    loop.before_gradient()
+                    return self._backward(loop, engine, args, kwargs)
+                return engine(*args, **kwargs)
+
+            return never_compiled(wraps(engine)(watched_engine))
+
+        self.patch(torch.autograd, "_engine_run_backward", wrap)
+
+    def _backward(self, loop: LoopWatcher, engine: Any, args: Any, kwargs: Any) -> Any:
+        self._inside += 1
+        self._in_backward = True
+        try:
+            if flops := loop.flops.counting:
+                # With `create_graph`, this pass is part of the forward pass of a later one.
+                with flops.counting(backward=not args[3]):
+                    gradients = engine(*args, **kwargs)
+            else:
+                gradients = engine(*args, **kwargs)
+        finally:
+            self._inside -= 1
+            self._in_backward = False
+        loop.after_backward()
+        if self._updated is not None and not self._in_update:
+            self._report_update(loop)  # the optimizers ran in the backward pass's hooks
+        return gradients
+
+    def _count_backward(self) -> None:
+        if self.loop and self.loop.steps != self._steps_then:
+            self._backwards, self._steps_then = 0, self.loop.steps
+        self._backwards += 1
+        most = max(_BACKWARDS_WITHOUT_STEP, 2 * self._job.run.grad_accum)
+        if self._backwards > (most if self.loop else _BACKWARDS_WITHOUT_OPTIMIZER):
+            raise self._no_step(f"{self._backwards - 1:,} backward passes led to no update")
+
+    def _hook_optimizers(self) -> None:
+        def wrap_init(init: Any) -> Any:
+            def init_and_watch(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+                init(optimizer, *args, **kwargs)
+                if not self._ignoring and threading.get_ident() == self._thread:
+                    self.loop = self.loop or LoopWatcher(self._job, self._stop)
+                    self.loop.compiled = self._compiled
+                    self.loop.optimizer_made(optimizer)
+                    self._watch_class(self.loop.searching)
+
+            return init_and_watch
+
+        def before(optimizer: Any, *_: Any) -> None:
+            if self.on_next_update:
+                self.on_next_update()
+            self._in_update += 1
+            if self._in_update == 1 and not self._in_backward and (loop := self._listener()):
+                loop.before_update()
+
+        def after(optimizer: Any, *_: Any, ran: bool = True) -> None:
+            self._in_update -= 1
+            if ran:
+                # A fused optimizer is called even after an overflow, and skips it on the device.
+                self._found_inf = getattr(optimizer, "found_inf", False)
+            self._updated = optimizer
+            if not self._in_update and not self._in_backward and (loop := self._listener()):
+                self._report_update(loop)
+
+        before, after = never_compiled(before), never_compiled(after)
+
+        def wrap_scaler(step: Any) -> Any:
+            def watched_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+                before(optimizer)
+                outcome = step(scaler, optimizer, *args, **kwargs)
+                after(optimizer, ran=False)
+                return outcome
+
+            return watched_step
+
+        self.patch(torch.optim.Optimizer, "__init__", wrap_init)
+        self.patch(torch.amp.GradScaler, "step", wrap_scaler)
+        self._undo.callback(register_optimizer_step_pre_hook(before).remove)
+        self._undo.callback(register_optimizer_step_post_hook(after).remove)
+
+    def _report_update(self, loop: LoopWatcher) -> None:
+        optimizer, found_inf = self._updated, self._found_inf
+        self._updated = self._found_inf = None
+        was_searching = loop.searching
+        loop.after_update(optimizer, skipped=True if found_inf is None else found_inf)
+        if loop.searching:
+            self._watch_class(True)
+        elif was_searching:
+            self._watch_called_modules()
+
+    # Data
+
+    def watch_loader_wrapper(self, owner: type) -> None:
+        """Watch a class whose `__iter__` is a generator over a DataLoader."""
+
+        def wrap(iterate: Any) -> Any:
+            def watched_iter(loader: Any) -> Iterator[Any]:
+                loader_pass, batches = LoaderPass(loader), iterate(loader)
+                while True:
+                    try:
+                        yield self._fetch(loader_pass, next, batches)
+                    except StopIteration:
+                        return
+
+            return watched_iter
+
+        self.patch(owner, "__iter__", wrap)
+
+    def _hook_loaders(self) -> None:
+        # The iterator's methods, because subclasses of DataLoader replace its `__iter__`.
+        def wrap_start(start: Any) -> Any:
+            def watched_start(batches: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+                if (loop := self._listener()) and not self._inside:
+                    loop.before_new_pass(loader)
+                start(batches, loader, *args, **kwargs)
+                batches._hpcbench_pass = LoaderPass(loader)
+
+            return watched_start
+
+        def wrap_next(advance: Any) -> Any:
+            return lambda batches: self._fetch(
+                vars(batches).get("_hpcbench_pass"), advance, batches
+            )
+
+        self.patch(_BaseDataLoaderIter, "__init__", wrap_start)
+        self.patch(_BaseDataLoaderIter, "_reset", wrap_start)
+        self.patch(_BaseDataLoaderIter, "__next__", wrap_next)
+
+    def _fetch(self, loader_pass: LoaderPass | None, advance: Any, batches: Any) -> Any:
+        loop = self._listener()
+        if loop is None or loader_pass is None or self._inside:
+            return advance(batches)
+        earlier = loop.before_fetch(loader_pass)
+        self._inside += 1
+        try:
+            batch = advance(batches)
+        except StopIteration:
+            self._inside -= 1
+            loop.loader_ended(loader_pass)
+            raise
+        except BaseException:
+            self._inside -= 1
+            raise
+        self._inside -= 1
+        loop.after_fetch(loader_pass, batch, earlier)
+        if earlier is None:
+            self._expect_validation()
+        return batch
+
+    # Checkpoints
+
+    def watch_saver(self, owner: Any, name: str, argument: str | None) -> None:
+        """Take a function for one that writes a checkpoint, to the place that `argument` names."""
+        self.patch(owner, name, lambda save: self.saves.watched(save, argument))

@@ -1,0 +1,357 @@
+"""Follows an unchanged training loop through its calls into torch, and drives a Measurement.
+
+A step ends with an update by the optimizer that updates most often. The time between two calls is
+booked when the second comes, so a lap can still be relabelled: a batch is known to be validation
+data only when the model is called on it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hpcbench.errors import HpcbenchError
+from hpcbench.probe.attach import model_search
+from hpcbench.probe.attach.callees import Callee, Callees
+from hpcbench.probe.attach.counting import LoaderPass, StepCounter, named_tensors
+from hpcbench.probe.attach.step_flops import RunFlops, StepFlops
+from hpcbench.probe.measurement import Measurement
+from hpcbench.probe.stopping import MIN_WARMUP
+from hpcbench.probe.timeline import Lap
+from hpcbench.store.job import Job
+
+_KEPT_BATCHES = 8
+
+
+class LoopWatcher:
+    """Its methods are the events of a loop. `hooks` reports only those that the script causes."""
+
+    def __init__(self, job: Job, stop: Callable[[], None]) -> None:
+        self.steps = 0
+        self.paused = False
+        self.searching = True
+        """Whether it still needs to see every module that the script calls."""
+        self.compiled = False
+        warmup = job.measure.warmup_steps
+        self.flops = RunFlops(MIN_WARMUP if warmup == "auto" else min(warmup, MIN_WARMUP))
+        self.measurement = Measurement()
+        self._stop, self._epochs, self._run = stop, job.measure.epochs, job.run
+        self._counter = StepCounter(job.run.micro_batch * job.run.grad_accum)
+        self._lap: Lap = "excluded"
+        self._begun = self._trained = self._fresh_batch = False
+
+        self._model: torch.nn.Module | None = None
+        self._callees = Callees()
+        self._doubtful_call: tuple[Any, Any, Any] | None = None
+        self._lead: Any = None
+        self._since_lead: set[int] = set()
+        self._update_names: dict[str, None] = {}
+        self._backwards_in_update: int | None = None
+        self._skipped: Any = False
+
+        self._training_data: set[int] = set()
+        """The ids of the datasets that were trained on. A script may make new loaders for them."""
+        self._main_pass: LoaderPass | None = None
+        self._validation_pass: LoaderPass | None = None
+        self._undecided: list[tuple[LoaderPass, int | None, Any]] = []
+        """Batches that the model has yet to show to be training data."""
+
+    @property
+    def training(self) -> bool:
+        return self._begun and not self.paused
+
+    def optimizer_made(self, optimizer: torch.optim.Optimizer) -> None:
+        self._callees.add_optimizer(optimizer)
+
+    # Data
+
+    def before_new_pass(self, loader: Any) -> None:
+        """Starting a loader's workers is part of the wait for its first batch."""
+        if self._trained_on(loader) or not self.steps:
+            self._begin()
+            if self._lap != "wait":
+                self._enter("wait")
+
+    def before_fetch(self, loader_pass: LoaderPass) -> Lap | None:
+        """Returns the lap to go back to afterwards, if the batch is sure to be training data."""
+        self._begin()
+        if loader_pass is self._validation_pass:
+            return None
+        known = self._trained_on(loader_pass.loader)
+        if self._undecided and self._undecided[-1][0] is loader_pass:
+            if known:
+                self._resume()
+            elif self.steps:
+                self.pause("validation")
+                return None
+        earlier = self._lap
+        if earlier != "wait":
+            self._enter("wait")
+        # A new pass over the training data may be for the training set's accuracy.
+        return earlier if known and loader_pass.batches and not self.paused else None
+
+    def after_fetch(self, loader_pass: LoaderPass, batch: Any, earlier: Lap | None) -> None:
+        samples = loader_pass.samples_in(batch, self._run.micro_batch)
+        if loader_pass is self._validation_pass:
+            self.measurement.tick()
+        elif earlier is None:
+            # A script may go through much data before it trains, as when it skips to resume.
+            kept = batch if len(self._undecided) < _KEPT_BATCHES else None
+            self._undecided.append((loader_pass, samples, kept))
+            self.measurement.tick()
+        else:
+            self._enter("other" if earlier == "wait" else earlier)
+            self._take_batch(loader_pass, samples, batch)
+
+    def loader_ended(self, loader_pass: LoaderPass) -> None:
+        if loader_pass is self._validation_pass or not self._trained_on(loader_pass.loader):
+            self.pause("validation" if self.steps else "setup")
+            return
+        if not self.paused or self._undecided:
+            self._resume()
+            self._enter("other")
+        if loader_pass is self._main_pass:
+            # As in the Recorder, what a script does between epochs is not part of a step.
+            self.pause("excluded")
+            self._end_pass()
+
+    # The model
+
+    def before_call(self, callee: Any, args: Any, kwargs: Any) -> bool:
+        """Returns whether the call is part of a training step."""
+        known = self._callees[callee]
+        if not known.has_weights:
+            return self._counter.open is not None and not self.paused
+        self._begin()
+        train_mode = getattr(callee, "training", True)
+        if not (known.trainable and torch.is_grad_enabled()):
+            is_module = isinstance(callee, torch.nn.Module)
+            if self._backwards_in_update is not None and not is_module:
+                return False  # an optimizer's own compiled function, such as Muon's
+            if self._belongs_to_step(known, train_mode):
+                if is_module:
+                    self.flops.call_without_gradients(known)
+                if self._lap == "other":
+                    self._enter("forward")
+                return True
+        elif train_mode or known.trains_in_eval_mode or not self.steps or self._counter.open:
+            known.trains_in_eval_mode = not train_mode
+            self._forward(callee, args, kwargs)
+            return True
+        else:
+            # Validation that leaves gradients on, unless a backward pass follows.
+            self.pause("validation")
+            self._enter("validation")
+            self._doubtful_call = callee, args, kwargs
+            return False
+        self.pause("validation")
+        return False
+
+    def after_call(self) -> None:
+        if self._counter.open is not None or self._lap == "forward":
+            self._lap = "forward"
+            self._enter("other")
+
+    def before_backward(self) -> None:
+        if self._doubtful_call:
+            self._callees[self._doubtful_call[0]].trains_in_eval_mode = True
+            self._lap = "forward"
+            self._counter.forward(*self._doubtful_call, repeated=False)
+        self._begin()
+        self._resume()
+        self._enter("backward")
+        self._counter.open, self._trained = None, True
+        self.flops.backwards += 1
+
+    def before_gradient(self) -> None:
+        """`torch.autograd.grad`, as for a penalty or an attack: the batch may go on being used."""
+        self._enter("backward")
+        self.flops.backwards += 1
+        if (flops := self.flops.counting) and flops.compiled:
+            flops.give_up("the script uses torch.compile and torch.autograd.grad")
+
+    def after_backward(self) -> None:
+        self.measurement.tick()
+        if self._backwards_in_update is None:
+            self._enter("other")
+        else:
+            self._backwards_in_update += 1
+            self._enter("optimizer")
+
+    # The optimizers
+
+    def before_update(self) -> None:
+        self._backwards_in_update = 0
+        if self._begun:
+            self._resume()
+            self._enter("optimizer")
+
+    def after_update(self, optimizer: Any, skipped: Any) -> None:
+        self._backwards_in_update = None
+        if not self._begun:
+            return
+        self._enter("other")
+        key = id(optimizer)
+        if self.steps <= MIN_WARMUP:
+            self._update_names[type(optimizer).__name__] = None
+        if skipped is not False:
+            self._skipped = skipped
+        if self._lead is None or (self._trained and key in self._since_lead):
+            self._lead = key
+        if key != self._lead:
+            self._since_lead.add(key)
+            self._counter.other_update()
+        elif self._trained:
+            self._end_step()
+
+    # Everything else
+
+    def pause(self, lap: Lap) -> None:
+        """Leave out the time since the last event, and until training goes on."""
+        if self._begun:
+            if self._lap in ("validation", "checkpoint") and lap != self._lap:
+                self._enter(lap)
+            self._lap, self.paused, self._doubtful_call = lap, True, None
+            if lap == "validation" and self._undecided:
+                last_pass = self._undecided[-1][0]
+                self._validation_pass = None if last_pass is self._main_pass else last_pass
+            self._undecided.clear()
+            self.measurement.tick()
+
+    def finish(self) -> None:
+        """Write the result. Every rank must call it."""
+        if self._main_pass and self._main_pass.complete and not self.measurement.done:
+            self._main_pass = None
+            self.measurement.end_pass()
+        counter, notes = self._counter, self.measurement.notes
+        notes.unknown |= counter.unknown()
+        if not self._training_data:
+            notes.unknown["data_wait_share"] = (
+                "no DataLoader was seen in the loop's thread; use the Recorder, with timed(batches)"
+            )
+        notes.flops_per_sample, reason = self.flops.per_sample()
+        if reason:
+            notes.unknown["flops_per_sample"] = reason
+        if len(self._training_data) > 1 or not counter.knows_samples:
+            notes.samples_per_epoch = None
+        updates = " and ".join(self._update_names)
+        taken = {
+            "model": model_search.describe(self._model) if self._model is not None else "",
+            "step": f"everything from one update by {updates} to the next",
+            "sample": counter.sample_is if counter.knows_samples else "",
+            "token": counter.token_is,
+        }
+        notes.taken_as = {name: text for name, text in taken.items() if text}
+        self.measurement.finish()
+
+    def _begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self.measurement.begin()
+            self._lap = "other"
+            self.flops.begin_step(1, compiled=self.compiled)
+
+    def _enter(self, lap: Lap) -> None:
+        self.measurement.mark(self._lap)
+        self._lap = lap
+
+    def _resume(self) -> None:
+        """Training goes on, so the batches just fetched were its own."""
+        self.paused, self._doubtful_call, self._validation_pass = False, None, None
+        if self._undecided:
+            undecided, self._undecided = self._undecided, []
+            for fetch in undecided:
+                self._training_data.add(id(fetch[0].loader.dataset))
+                self._take_batch(*fetch)
+
+    def _trained_on(self, loader: Any) -> bool:
+        return id(loader.dataset) in self._training_data
+
+    def _take_batch(self, loader_pass: LoaderPass, samples: int | None, batch: Any) -> None:
+        main = self._main_pass
+        if main is not loader_pass and (main is None or main.complete):
+            if main is not None:  # Lightning never asks for the batch after the last
+                self._end_pass()
+            self._main_pass = loader_pass
+            self.measurement.watch_loader(loader_pass.loader)
+            epoch = loader_pass.samples_in_an_epoch(self._run.gpus)
+            self.measurement.notes.samples_per_epoch = epoch
+        self._counter.fetched.append(samples)
+        self._fresh_batch = True
+        self.measurement.saw(batch)
+
+    def _end_pass(self) -> None:
+        self._main_pass = None
+        self.measurement.end_pass()
+        if self.measurement.done:
+            self._stop()
+
+    def _belongs_to_step(self, known: Callee, train_mode: bool) -> bool:
+        """Whether a call without gradients is training, such as a teacher's, or else validation."""
+        every_step = known.call_without_gradients(self.steps)
+        if self.paused and not (every_step and self._undecided and not known.optimized):
+            return False
+        on_training_batch = self._fresh_batch and not self._undecided
+        if on_training_batch or self._counter.open is not None:
+            return every_step or train_mode
+        return every_step and (train_mode or not known.optimized)
+
+    def _forward(self, callee: Any, args: Any, kwargs: Any) -> None:
+        counter = self._counter
+        first = counter.open is None
+        if first or self.paused:
+            self._resume()
+            self._enter("forward")
+        self._trained = True
+        if self.searching:
+            self._search(callee, args, kwargs, first=first)
+        counter.forward(callee, args, kwargs, repeated=bool(self._backwards_in_update))
+        flops = self.flops.counting
+        if flops and flops.compiled and isinstance(callee, torch.nn.Module):
+            with self.measurement.computing("counting FLOPs"):
+                self._count_compiled(flops, callee, args, kwargs)
+
+    def _count_compiled(self, flops: StepFlops, callee: Any, args: Any, kwargs: Any) -> None:
+        assert self._counter.open
+        if callee is not self._model:
+            flops.give_up("the script uses torch.compile, and calls its model in several parts")
+        flops.count_copy(callee, args, kwargs, self._counter.open.elements)
+
+    def _search(self, callee: Any, args: Any, kwargs: Any, *, first: bool) -> None:
+        model, is_module = self._model, isinstance(callee, torch.nn.Module)
+        if model is None or (
+            is_module
+            and self._callees[callee].optimized
+            and all(callee is not module for module in model.modules())
+        ):
+            weights = model_search.optimized_weights(self._callees.optimizers)
+            model = model_search.find_model(callee, weights, self._callees.modules())
+            if model is not None:
+                self._model = model
+                self._counter.use_model(model)
+                self.measurement.watch(model)
+        if first and not self._training_data and (callee is model or not is_module):
+            self.measurement.saw([tensor for _, tensor in named_tensors([args, kwargs])])
+        if first and is_module and not self.steps and not self.compiled:
+            self._counter.look_for_batch_dimension(callee, args, kwargs)
+
+    def _end_step(self) -> None:
+        samples, tokens, work = self._counter.end_step(decide=self.searching)
+        self.flops.end_step(work)
+        skipped, self._skipped = self._skipped, False
+        self._trained = self._fresh_batch = False
+        self._since_lead.clear()
+        self.steps += 1
+        # A step in which no known module was called means that the script has a new model.
+        self.searching = self.steps < MIN_WARMUP or (
+            samples is None and self._counter.knows_samples
+        )
+        if self._epochs and self.steps == MIN_WARMUP and not self._training_data:
+            raise HpcbenchError(
+                "measure.epochs counts passes over a DataLoader, and the script's steps use none; "
+                "set measure.steps instead"
+            )
+        self.flops.begin_step(self.steps + 1, compiled=self.compiled)
+        self.measurement.step(samples, tokens, None, skipped)
+        if self.measurement.done:
+            self._stop()

@@ -1,0 +1,136 @@
+"""When to stop measuring: pure decisions, which the ranks then share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from hpcbench.probe.step_statistics import relative_error, settled_from
+from hpcbench.spec.measure import Measure
+
+MIN_WARMUP = 2
+"""The first step builds the optimizer's state; in the second, DDP rebuilds its buckets."""
+
+_FEWEST_STEPS = 3
+_MIN_STEPS = 10
+# A few even steps say nothing about rare slow ones, so a window also needs one of these.
+_ENOUGH_STEPS = 100
+_ENOUGH_S = 30.0
+_GPU_WINDOW_S = 10.0
+"""A GPU's clocks take seconds to settle, and its energy counter moves only every 100 ms."""
+_GRACE_S = 10.0
+
+
+@dataclass(frozen=True)
+class StepHistory:
+    """The inputs of a decision: one rank's steps so far, and the limits on more."""
+
+    steps: int
+    times: Sequence[float]
+    """The steps' times. On a GPU, the latest may still be running, and are left out."""
+    floor: int = MIN_WARMUP
+    """The least number of warm-up steps."""
+    ranks: int = 1
+    time_left_s: float = math.inf
+    invalid: bool = False
+    """Whether the run is already certain to be invalid."""
+    can_skip_exchange: bool = False
+    on_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class StopDecision:
+    """Carry on until step `next_check`; or, with `stopped_by`, close the window now."""
+
+    next_check: int = 0
+    stopped_by: str | None = None
+    warmup: int = 0
+    communication_steps: int = 0
+    trace_steps: int = 0
+    grace_steps: int = 0
+    """How many more steps a script may run if it ignores `done`."""
+
+
+def warmup_of(measure: Measure, times: Sequence[float], floor: int) -> int:
+    """The number of steps to leave out."""
+    if measure.warmup_steps != "auto":
+        return measure.warmup_steps
+    return settled_from(times, floor)
+
+
+def decide(measure: Measure, now: StepHistory) -> StopDecision:
+    """Whether enough is measured, and if not, when to ask again."""
+    if now.invalid and now.steps > MIN_WARMUP:
+        return StopDecision(stopped_by="invalid", grace_steps=_grace_steps(now))
+    warmup = warmup_of(measure, now.times, now.floor)
+    step_s = _step_time(now)
+    # Every rank asks one server, so that larger jobs ask less often.
+    stride = max(now.steps // 8, math.ceil((0.05 + 0.005 * now.ranks) / step_s))
+    stride = min(stride, now.steps) if now.steps > MIN_WARMUP else 1
+    if measure.epochs:
+        return StopDecision(next_check=now.steps + stride)
+
+    if measure.steps != "auto":
+        last = warmup + measure.steps
+        if now.steps >= last:
+            return close(measure, now, "steps", now.steps - measure.steps)
+        return StopDecision(next_check=min(now.steps + stride, last))
+
+    if reason := _reason_to_stop(measure, now, warmup):
+        return close(measure, now, reason, warmup)
+    # What follows the window needs time too; `close` drops whatever no longer fits.
+    extra = min(sum(_extra_steps(measure, now, warmup)), now.steps)
+    affordable = now.time_left_s / step_s - extra - 1
+    # With less than this, a job that fails and is given more time is better than a guess.
+    if affordable < 1 and now.steps - warmup >= _FEWEST_STEPS:
+        return close(measure, now, "time-limit", warmup)
+    to_cap = warmup + measure.max_steps - now.steps
+    stride = int(min(stride, affordable / 2, to_cap if to_cap > 0 else stride))
+    return StopDecision(next_check=now.steps + max(1, stride))
+
+
+def close(measure: Measure, now: StepHistory, reason: str, warmup: int) -> StopDecision:
+    """End the window, and plan as many of the steps after it as there is time for."""
+    communication, trace = _extra_steps(measure, now, warmup)
+    affordable = now.time_left_s / _step_time(now)
+    if communication + trace > affordable:
+        trace = 0
+    if communication > affordable:
+        communication = 0
+    return StopDecision(0, reason, warmup, communication, trace, _grace_steps(now))
+
+
+def _reason_to_stop(measure: Measure, now: StepHistory, warmup: int) -> str | None:
+    window = now.times[warmup:]
+    length_s = sum(window)
+    too_short = now.on_gpu and length_s < _GPU_WINDOW_S
+    enough = len(window) >= _ENOUGH_STEPS or length_s >= _ENOUGH_S
+    if len(window) >= _MIN_STEPS and enough and not too_short:
+        error = relative_error(window)
+        # Stopping at the first small error favours stretches that were lucky. So the error is
+        # raised a little, and there must be room for two more steps like the slowest.
+        margin = 2 * (max(window) / length_s - 1 / len(window))
+        if error is not None and 1.15 * error + margin <= measure.target_error:
+            return "target-error"
+    too_long = len(window) >= _FEWEST_STEPS and length_s >= measure.max_time.total_seconds()
+    # Whoever lowered max_steps wants a short run, even on a GPU.
+    extended = too_short and measure.max_steps >= Measure.model_fields["max_steps"].default
+    too_many = now.steps - warmup >= measure.max_steps and not extended
+    return "cap" if too_long or too_many else None
+
+
+def _extra_steps(measure: Measure, now: StepHistory, warmup: int) -> tuple[int, int]:
+    communication = measure.communication_steps if now.can_skip_exchange else 0
+    if communication == "auto":
+        communication = max(3, min(now.steps - warmup, 50, int(10 / _step_time(now))))
+    # The first step after the pause for the checks is not typical, and is thrown away.
+    return communication and communication + 1, measure.profile.steps if measure.profile else 0
+
+
+def _step_time(now: StepHistory) -> float:
+    """A recent step's length. The first, which may include compilation, counts only if alone."""
+    return max(fmean(now.times[max(len(now.times) // 2, len(now.times) - 50) :]), 1e-6)
+
+
+def _grace_steps(now: StepHistory) -> int:
+    return min(math.ceil(_GRACE_S / _step_time(now)), 100_000)

@@ -1,0 +1,31 @@
+"""Which of a run's ranks share data and which share weights, and so its global batch."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from hpcbench.spec.run import Run
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The sizes of a run's device mesh. Consecutive ranks share one copy of the model."""
+
+    dp_replicate: int
+    """Whole copies of the model, which average their gradients."""
+    dp_shard: int = 1
+    """The ranks that one copy's weights, gradients and optimizer state are split among."""
+
+    @classmethod
+    def of(cls, parallel: str, run: Run) -> Self:
+        """For a value of `workload.parallel`."""
+        shards = {"ddp": 1, "fsdp": run.gpus, "hsdp": run.ranks_per_node}[parallel]
+        return cls(dp_replicate=run.gpus // shards, dp_shard=shards)
+
+    @property
+    def replicas(self) -> int:
+        """The ranks that get different data."""
+        return self.dp_replicate * self.dp_shard
+
+    def global_batch(self, micro_batch: int, grad_accum: int) -> int:
+        """The samples in a step, over all ranks."""
+        return micro_batch * grad_accum * self.replicas

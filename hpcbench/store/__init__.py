@@ -1,0 +1,1 @@
+"""Every file in a campaign folder, and its format. Runs anywhere."""

@@ -1,0 +1,115 @@
+"""A series' identity: the settings that results must share to differ only in size.
+
+Values are as the user gave them, credentials included. Redact them for display, never before.
+"""
+
+import json
+import shlex
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from hpcbench.errors import InputError
+from hpcbench.nested import flatten
+from hpcbench.redaction import redact, redact_words
+from hpcbench.spec.slurm import Slurm
+from hpcbench.spec.workload import Workload
+from hpcbench.store.folder import SMOKE, Campaign
+from hpcbench.store.result import Result
+
+Traits = tuple[tuple[str, str], ...]
+"""Settings as pairs of a dotted key and its value in text."""
+
+CHANGED = "resubmitted with"
+PROGRAM_KEYS = ("script", "module", "command")
+"""With any of these, the workload is a user's program."""
+_SOFTWARE = ("torch", "transformers", "accelerate", "peft", "cuda", "rocm", "nccl")
+"""The versions that can change a speed."""
+_PLACEMENT = {"site", "partition", "constraint", "gpu_type", "gpus_per_node"}
+_ENVIRONMENT = {"modules", "env", "setup", "launcher", "container", "srun_args"}
+
+
+class _Words(str):
+    """A list, written as a shell would take it."""
+
+
+def as_traits(values: Mapping[str, Any], prefix: str = "") -> Traits:
+    """The settings that hold a value."""
+    flat = flatten(values, prefix).items()
+    return tuple((key, _text(value)) for key, value in flat if value is not None and value != [])
+
+
+@lru_cache(maxsize=4096)
+def displayed(traits: Traits) -> Traits:
+    """The traits with credentials redacted."""
+    return tuple(
+        (key, redact_words(text, key) if isinstance(text, _Words) else redact(text, key))
+        for key, text in traits
+    )
+
+
+def asked_traits(result: Result) -> Traits:
+    """What the run was asked to do, with the settings that people know best first."""
+    asked, run = result.asked, result.asked.run
+    changes = [  # Only a label: the changed values are among the settings too.
+        f"{key}={text}"
+        for key, text in sorted(displayed(as_traits(asked.changes)))
+        if key.startswith(("workload.", "batch."))
+    ]
+    if run.scaling == "weak":
+        batch = {"batch.per_device": run.micro_batch, "batch.grad_accum": run.grad_accum}
+    else:
+        # The micro-batch shrinks as the size grows; its cap is what stays the same.
+        batch = {"batch.global": run.global_batch, "batch.per_device": asked.batch["per_device"]}
+    settings = {
+        CHANGED: " ".join(changes) or None,
+        **_workload(json.dumps(asked.workload, sort_keys=True), result.timing),
+        **batch,
+        "script checksum": asked.script_sha256 and asked.script_sha256[:12],
+        "prepared": dict(sorted(asked.inputs.items())),
+    }
+    traits = dict(as_traits(settings))
+    varied = {key.removeprefix("workload."): _text(value) for key, value in run.vary.items()}
+    return (*traits.items(), *sorted(pair for pair in varied.items() if pair[0] not in traits))
+
+
+def observed_traits(result: Result) -> Traits:
+    """What the run found itself running on. A run may fail to record any of these."""
+    facts = {
+        "device name": result.observed.device_name,
+        "observed precision": result.observed.dtype,
+        "parameters": result.parameters,
+        **{f"file {name}": digest[:24] for name, digest in result.observed.argument_files.items()},
+    }
+    return as_traits(facts | {name: result.versions.get(name) for name in _SOFTWARE})
+
+
+def cluster_traits(campaign: Campaign, slurm: Slurm) -> Traits:
+    """Where and in what environment the jobs ran, which results do not record."""
+    keys = _ENVIRONMENT if campaign.manifest.local else _ENVIRONMENT | _PLACEMENT
+    settings = slurm.model_dump(mode="json", include=keys) | {
+        "env": dict(sorted(slurm.env.items()))
+    }
+    return as_traits({SMOKE: "test" if campaign.is_smoke else None, "slurm": settings})
+
+
+@lru_cache(maxsize=256)
+def _workload(stored_json: str, timing: str) -> dict[str, Any]:
+    """A stored workload, with the defaults of the keys that were added since it was written."""
+    stored, defaults = json.loads(stored_json), flatten(Workload().model_dump(mode="json"))
+    try:
+        filled = flatten(Workload.model_validate(stored, extra="ignore").model_dump(mode="json"))
+    except (ValueError, InputError):  # A value that only a later release knows.
+        filled = defaults
+    workload = filled | flatten(stored) | {"timing": timing}
+    if not any(workload[key] for key in PROGRAM_KEYS):
+        return workload
+    # A user's program does not use the default model or data set, so these are left out.
+    defaults["timing"] = "recorder"
+    return {key: value for key, value in workload.items() if value != defaults.get(key)}
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list):
+        return _Words(shlex.join(map(_text, value)))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,124 @@
+"""`job.json`: everything that one attempt needs to run, fixed when it is submitted."""
+
+import json
+import os
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, JsonValue
+
+from hpcbench import __version__
+from hpcbench.files import FORMAT, Record, read_record, write_atomic
+from hpcbench.spec import BatchSpec
+from hpcbench.spec.measure import Measure
+from hpcbench.spec.run import Run
+from hpcbench.spec.slurm import Slurm
+from hpcbench.spec.workload import Workload
+from hpcbench.store.stored import read_stored
+
+JOB = "job.json"
+RESULT = "result.json"
+PROGRESS = "progress.json"
+USER_FILES = "files"
+"""The folder in an attempt that `{attempt_dir}` names, apart from hpcbench's own files."""
+SUSPENDED = "suspended"
+"""An empty file, left in an attempt's folder when its job wakes from a suspension."""
+
+ATTEMPT_VARIABLE = "HPCBENCH_ATTEMPT"
+"""In every rank: the attempt's folder."""
+STARTED_VARIABLE = "HPCBENCH_STARTED"
+"""In every rank: the Unix time at which the attempt started."""
+DEADLINE_VARIABLE = "HPCBENCH_DEADLINE"
+"""In every rank of an attempt with a time limit: the Unix time at which it is killed."""
+
+
+class Prepared(Record):
+    """Where `prepare` put a workload's files."""
+
+    model: str | None = None
+    data: str | None = None
+
+
+class Resources(Record):
+    """What an attempt asks of SLURM. Attempts with equal resources share an array."""
+
+    nodes: int
+    gpus_per_node: int
+    cpus_per_node: int
+    time_s: int
+    memory_mb: int | None = None
+    """Per node. None leaves it to SLURM."""
+    exclude: tuple[str, ...] = ()
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+    @property
+    def gpu_hours(self) -> float:
+        """The cost of running to the time limit."""
+        return self.gpus * self.time_s / 3600
+
+
+class Job(Record):
+    """One attempt at a run. Its workload has `vary` and `--set` applied, and no `auto` device."""
+
+    format: int = FORMAT
+    version: str = __version__
+    campaign: str
+    run: Run
+    attempt: int = 1
+    workload: Workload
+    batch: BatchSpec
+    measure: Measure
+    loader_workers: int
+    threads: int
+    resources: Resources
+    prepared: Prepared = Prepared()
+    slurm: Slurm = Field(default_factory=Slurm)
+    workdir: str = "."
+    overrides: dict[str, JsonValue] = {}
+    """Everything that `resubmit --set` has set for this run, by dotted key."""
+    changes: dict[str, JsonValue] = {}
+    """The overrides that make the measurement differ from the spec's."""
+    program_files: dict[str, str] = {}
+    """The SHA-256 of the user's program and of the local modules that it imports, by path."""
+    script_sha256: str | None = None
+    """One digest of them all."""
+    submission: str = ""
+    """The name of the submission that carries it, which is also the SLURM job's name."""
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return read_stored(cls, folder / JOB, to_run=True)
+
+    @property
+    def hang_timeout(self) -> timedelta | None:
+        """How long the attempt may go without progress."""
+        if self.measure.hang_timeout or self.workload.timing != "recorder":
+            return self.measure.hang_timeout
+        return timedelta(minutes=15 if self.workload.compile else 5)
+
+
+def attempt_folder() -> Path | None:
+    """The folder of the attempt that this process belongs to; None outside hpcbench."""
+    folder = os.environ.get(ATTEMPT_VARIABLE)
+    return Path(folder) if folder else None
+
+
+def report_progress(
+    folder: Path, phase: str, step: int | None = None, of: int | None = None
+) -> None:
+    """Tell `status` and the hang watchdog, from rank 0, that the attempt has moved on."""
+    progress = {"phase": phase, "step": step, "of": of, "time": time.time()}
+    write_atomic(folder / PROGRESS, json.dumps(progress), sync=False)
+
+
+def describe_progress(folder: Path) -> str:
+    """Such as `measuring, step 12 of 40`."""
+    progress = read_record(folder / PROGRESS) or {}
+    step, of = progress.get("step"), progress.get("of")
+    steps = "" if step is None else f", step {step}" + (f" of {of}" if of else "")
+    return f"{progress.get('phase', '')}{steps}"

@@ -1,0 +1,260 @@
+"""The user's own program: its placeholders, and the digests of its files at submission."""
+
+import ast
+import hashlib
+import json
+import re
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+from itertools import pairwise, product
+from operator import attrgetter
+from pathlib import Path
+
+from hpcbench.errors import SettingError
+from hpcbench.files import draft_name
+from hpcbench.spec.workload import Workload
+from hpcbench.store.job import Job
+
+_JOB_ATTRIBUTES = {
+    "run_id": "run.id",
+    "gpus_per_node": "run.ranks_per_node",
+    **{name: name for name in ("loader_workers", "threads")},
+    **{name: f"run.{name}" for name in ("gpus", "nodes", "cpus_per_gpu", "scaling", "repeat")},
+    **{name: f"run.{name}" for name in ("micro_batch", "grad_accum", "global_batch")},
+    **{name: f"workload.{name}" for name in ("device", "precision", "seq_len", "seed")},
+    **{name: f"workload.{name}" for name in ("learning_rate", "model")},
+}
+_FROM_LAUNCH = ("attempt_dir", "master_addr", "master_port", "node_rank")
+PLACEHOLDERS = (*_JOB_ATTRIBUTES, "global_grad_accum", *_FROM_LAUNCH)
+MAX_ARGUMENT_FILE_BYTES = 2**20
+
+_OTHER_VARIABLES = (
+    *("arguments", "attempt", "cache", "deadline"),
+    *("job_started", "mark", "rank_cores", "started"),
+)
+"""With `HPCBENCH_` in front, as a placeholder has in the environment, these are taken."""
+_IMPORTS_HPCBENCH = re.compile(rb"^[^#\n]*\b(from |import [\w., ]*)hpcbench\b", re.MULTILINE)
+_TRAINING_LIBRARY = re.compile(rb"torch|transformers|lightning|accelerate|hydra|trl|deepspeed")
+_OUTPUT_OPTION = re.compile(r"^-o$|(^|[\W_])(out(put|file)?|log(file)?|save|results?)([\W_]|$)")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
+_MAX_FILES = 500
+_SOURCE_SUFFIXES = (".py", ".sh")
+
+
+def grid_values(job: Job) -> dict[str, str]:
+    """The placeholders that are known before the job starts."""
+    values = {name: str(attrgetter(path)(job)) for name, path in _JOB_ATTRIBUTES.items()}
+    values["global_grad_accum"] = str(job.run.grad_accum * job.run.gpus)
+    return job.workload.vars | values
+
+
+def fill(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
+    """`words` with their placeholders filled in. Any other braces stay as they are.
+
+    A word that is only an empty placeholder is dropped, so that a variable can be a switch.
+    """
+    filled = (_PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), w) for w in words)
+    return [new for old, new in zip(words, filled, strict=True) if new or not old]
+
+
+def check_placeholders(workload: Workload) -> None:
+    """Refuse a variable that hpcbench sets itself, and what looks like a misspelt placeholder."""
+    for name in workload.vars:
+        if name.lower() in (*PLACEHOLDERS, *_OTHER_VARIABLES):
+            raise SettingError(f"workload.vars.{name}", "hpcbench uses this name; choose another")
+    for key, name in _unknown_placeholders(workload):
+        known = (*PLACEHOLDERS, *workload.vars)
+        if nearest := get_close_matches(name.lower(), known, n=1, cutoff=0.75):
+            raise SettingError(key, f"no placeholder {{{name}}}; did you mean {{{nearest[0]}}}?")
+
+
+def program_warnings(jobs: Sequence[Job]) -> list[str]:
+    """What `plan` should say about the user's program. Raises for a mistake that is certain."""
+    warnings = []
+    for workload in {job.workload.model_dump_json(): job.workload for job in jobs}.values():
+        check_placeholders(workload)
+        warnings += [
+            f"{key}: hpcbench does not know {{{name}}}, and passes it on as it is. Define it under "
+            "workload.vars, or use a placeholder such as {micro_batch} or {global_batch}."
+            for key, name in _unknown_placeholders(workload)
+        ]
+    workload = jobs[0].workload
+    files = {} if workload.built_in else fingerprint(workload, Path(jobs[0].workdir))
+    if not workload.built_in and _needs_attaching(workload, files):
+        name = Path(workload.script).name if workload.script else workload.module
+        if files and not any(map(_TRAINING_LIBRARY.search, _sources(files))):
+            warnings.append(
+                f"{name} does not seem to use PyTorch or hpcbench.Recorder, so no step would be "
+                "seen. To time it as a whole, set workload.timing to wall."
+            )
+        if len(jobs) > 1 and not {"attempt_dir", "run_id"} & _placeholders_in(workload.args):
+            warnings.append(
+                f"All runs and repeats of {name} share its output folder: they may overwrite or "
+                "resume from checkpoints there. Give it {attempt_dir} in workload.args."
+            )
+    return list(dict.fromkeys(warnings))
+
+
+def rank_arguments(job: Job, campaign: Path, arguments: Sequence[str]) -> list[str]:
+    """The arguments of `launch/rank.py` that start this job's program."""
+    workload = job.workload
+    if workload.built_in:
+        return ["-m", "hpcbench.workloads"]
+    copy = script_copy(campaign, job)
+    files = [str(copy) if path == workload.script else path for path in job.program_files]
+    attach = ["--attach"] if _needs_attaching(workload, files) else []
+    target = [str(copy), workload.script] if workload.script else ["--module", str(workload.module)]
+    return [*attach, *target, *arguments]
+
+
+def fingerprint(workload: Workload, workdir: Path) -> dict[str, str]:
+    """The SHA-256 of the program's own files, and of the local modules that they import."""
+    if workload.script:
+        queue = [Path(workload.script)]
+    elif workload.module:
+        queue = list(_module_files(workdir, f"{workload.module}.__main__"))
+    else:
+        first, *rest = (*(workload.command or ("",)), *workload.args)
+        named = [first] * ("/" in first) + [w for w in rest if w.endswith(_SOURCE_SUFFIXES)]
+        queue = [workdir / word for word in named if _is_source(workdir / word)]
+    roots = {workdir} if workload.module else {path.parent for path in queue}
+    digests: dict[str, str] = {}
+    while queue and len(digests) < _MAX_FILES:
+        if str(path := queue.pop(0)) not in digests:
+            digests[str(path)] = file_digest(path)
+            queue += _local_imports(path, roots) if path.suffix == ".py" else []
+    return digests
+
+
+def argument_files(job: Job, started: float) -> dict[str, str]:
+    """A short digest of each small file that the arguments name, as a run that is ending read it.
+
+    A file that changed since the run `started` has none. Every run then says the same of a file
+    that the program writes, while a run whose config was edited under it stands apart.
+    """
+    # A word with another placeholder names a different file for each size or repeat.
+    values = job.workload.vars | {"model": job.workload.model}
+    words = fill([*(job.workload.command or ())[1:], *job.workload.args], values)
+    digests = {}
+    for previous, word in pairwise(["", *words]):
+        option, _, name = word.removeprefix("@").rpartition("=")
+        path = Path(job.workdir, name)
+        option = option or (previous if previous.startswith("-") and "=" not in previous else "")
+        if _OUTPUT_OPTION.search(option) or str(path) in job.program_files:
+            continue
+        with suppress(OSError, ValueError):
+            if path.is_file() and (status := path.stat()).st_size <= MAX_ARGUMENT_FILE_BYTES:
+                unchanged = status.st_mtime < started or status.st_mtime > time.time() + 60
+                digests[name] = file_digest(path)[:12] if unchanged else "changed during the run"
+    return digests
+
+
+def combined_digest(files: Mapping[str, str]) -> str | None:
+    """One digest of the contents of a program's files. Their paths do not count."""
+    digests = json.dumps(sorted(files.values()))
+    return hashlib.sha256(digests.encode()).hexdigest() if files else None
+
+
+def file_digest(path: Path) -> str:
+    """A file's SHA-256; empty if it cannot be read."""
+    try:
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError:
+        return ""
+
+
+def edited_files(job: Job) -> list[str]:
+    """The program's files that have changed since they were submitted."""
+    return [path for path, then in job.program_files.items() if file_digest(Path(path)) != then]
+
+
+def edited_modules(job: Job) -> list[str]:
+    """The edited files that affect the job. The script does not, since the job runs its copy."""
+    return [path for path in edited_files(job) if path != job.workload.script]
+
+
+def script_copy(campaign: Path, job: Job) -> Path | None:
+    """Where the campaign keeps the script that this job runs."""
+    if not (script := job.workload.script):
+        return None
+    return campaign / "scripts" / job.program_files[script] / Path(script).name
+
+
+def has_intact_copy(campaign: Path, job: Job) -> bool:
+    """Whether the campaign's copy of the job's script, if it has a script, is as it was made."""
+    copy = script_copy(campaign, job)
+    return copy is None or file_digest(copy) == copy.parent.name
+
+
+def keep_script(campaign: Path, job: Job) -> None:
+    """Copy the job's script into the campaign, so that later edits do not reach the job."""
+    copy = script_copy(campaign, job)
+    if job.workload.script and copy and not has_intact_copy(campaign, job):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        draft = shutil.copyfile(job.workload.script, draft_name(copy))
+        if file_digest(draft) != copy.parent.name:
+            draft.unlink()
+            raise SettingError("workload.script", "changed while it was submitted; submit again")
+        draft.replace(copy)
+
+
+def _placeholders_in(words: Sequence[str]) -> set[str]:
+    return set(_PLACEHOLDER.findall(" ".join(words)))
+
+
+def _unknown_placeholders(workload: Workload) -> Iterator[tuple[str, str]]:
+    for key, words in (("command", workload.command or ()), ("args", workload.args)):
+        names = _placeholders_in(words) - {*PLACEHOLDERS, *workload.vars}
+        # Digits in braces belong to a regular expression or a format string.
+        yield from ((f"workload.{key}", name) for name in sorted(names) if not name.isdigit())
+
+
+def _needs_attaching(workload: Workload, files: Iterable[str]) -> bool:
+    """Whether steps are to be timed in a script that has no Recorder or callback of its own."""
+    if workload.command or workload.timing != "recorder":
+        return False
+    return not any(
+        _IMPORTS_HPCBENCH.search(source) and re.search(rb"Recorder|BenchmarkCallback", source)
+        for source in _sources(files)
+    )
+
+
+def _sources(files: Iterable[str]) -> Iterator[bytes]:
+    for path in files:
+        with suppress(OSError):
+            yield Path(path).read_bytes()
+
+
+def _module_files(home: Path, name: str) -> Iterator[Path]:
+    """The files under `home` that importing this dotted name would run."""
+    for part in name.split("."):
+        home /= part
+        yield from filter(Path.is_file, (home / "__init__.py", home.with_suffix(".py")))
+
+
+def _is_source(path: Path) -> bool:
+    """Whether it is the user's own program, rather than an interpreter or a large binary."""
+    with suppress(OSError):
+        return path.is_file() and not path.is_symlink() and path.stat().st_size < 64 * 2**20
+    return False
+
+
+def _local_imports(path: Path, roots: set[Path]) -> Iterator[Path]:
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names, homes = [alias.name for alias in node.names], roots
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
+            homes = set(path.parents[node.level - 1 : node.level]) if node.level else roots
+        else:
+            continue
+        for home, name in product(sorted(homes), names):
+            yield from _module_files(home, name)

@@ -1,0 +1,120 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from hpcbench.errors import SettingError
+from hpcbench.slurm.limits import Limits
+from hpcbench.slurm.preflight import check_environment, check_limits, locality
+from hpcbench.spec import Spec
+from hpcbench.store.job import Resources
+
+SHAPE = Resources(nodes=2, gpus_per_node=4, cpus_per_node=32, time_s=3600, memory_mb=65536)
+
+
+@pytest.fixture(autouse=True)
+def no_slurm(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+def check(device="cpu", **sections):
+    return check_environment(Spec.model_validate(sections), Path("runs"), device=device)
+
+
+def test_a_job_that_just_fits_passes():
+    assert check_limits(Spec(), [SHAPE], Limits(3600, 2, 32, 4, 65536)) is None
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"),
+    [
+        ({"max_time_s": 1800}, "slurm.time: 01:00:00 is over the limit of 00:30:00"),
+        ({"max_nodes": 1}, "grid.gpus: 8 GPUs take 2 nodes.* use at most 4"),
+        ({"cpus_per_node": 31}, "grid.cpus_per_gpu: .* use at most 7"),
+        ({"gpus_per_node": 2}, "slurm.gpus_per_node: .* use 2"),
+        ({"gpus_per_node": 0}, "slurm.partition: the default partition has no GPUs"),
+        ({"mem_per_node_mb": 32768}, "slurm.mem_per_gpu: a job needs 64G .* have 32G"),
+        ({"max_gpus": 4}, "grid.gpus: a job of 8 GPUs would never start: .* allows 4; use no more"),
+        ({"max_cpus": 40}, "grid.cpus_per_gpu: a job of 64 CPUs .* use at most 5 with 8 GPUs"),
+    ],
+)
+def test_each_limit(limit, message):
+    with pytest.raises(SettingError, match=message):
+        check_limits(Spec(), [SHAPE], Limits(**limit))
+
+
+@pytest.fixture
+def torch_built_for(tmp_path, monkeypatch):
+    """Put a torch that cannot be imported first on the path."""
+
+    def install(cuda, hip):
+        (tmp_path / "torch").mkdir(exist_ok=True)
+        (tmp_path / "torch/__init__.py").write_text("raise SystemExit")
+        record = f"cuda: Optional[str] = {cuda!r}\nhip: Optional[str] = {hip!r}\n"
+        (tmp_path / "torch/version.py").write_text(record)
+        monkeypatch.delitem(sys.modules, "torch", raising=False)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
+
+
+def test_a_cpu_only_torch_is_refused_where_the_ranks_would_use_it(torch_built_for):
+    torch_built_for(None, None)
+    with pytest.raises(SettingError, match="built for CPUs only"):
+        check("cuda")
+    assert check("cpu") == check("cuda", workload={"command": "nbody"}) == []
+    assert check("cuda", slurm={"python": "python3"}) == []
+    assert check("cuda", slurm={"container": {"image": "docker://pytorch/pytorch"}}) == []
+
+
+@pytest.mark.parametrize("build", [("12.8", None), (None, "6.4.0")])
+def test_cuda_and_rocm_builds_pass(torch_built_for, build):
+    torch_built_for(*build)
+    assert check("cuda") == []
+
+
+def test_a_site_that_needs_an_account():
+    with pytest.raises(SettingError, match=r"slurm\.account: this site needs"):
+        check(slurm={"needs_account": True})
+    assert check(slurm={"needs_account": True, "account": "a"}) == []
+
+
+def test_a_missing_image():
+    with pytest.raises(SettingError, match=r"there is no file or folder /no/a\.sif"):
+        check(slurm={"container": {"image": "/no/a.sif"}})
+    assert check(slurm={"container": {"image": "ubuntu:24.04", "runtime": "pyxis"}}) == []
+
+
+def test_a_warning_about_the_bill():
+    (share,) = check(slurm={"cpus_per_node": 32}, grid={"cpus_per_gpu": [8, 16]})
+    assert "share of 8 CPUs" in share
+
+
+def test_a_module_does_not_change_the_ranks_python():
+    (warning,) = check(slurm={"modules": ["cuda", "PyTorch/2.5"]})
+    assert "loads PyTorch/2.5" in warning
+    assert check(slurm={"modules": ["pytorch"], "python": "python"}) == []
+
+
+@pytest.mark.parametrize(
+    ("root", "path", "expected"),
+    [
+        ("xfs", "/scratch/me", "shared"),
+        ("xfs", "/home/me", "shared"),
+        ("xfs", "/tmp/shared/me", "shared"),
+        ("xfs", "/tmp/me", "local"),
+        ("xfs", "/dev/shm/me", "local"),
+        ("xfs", "/tmpfiles/me", "doubtful"),
+        ("tmpfs", "/opt/venv", "doubtful"),
+        ("tmpfs", "/var/tmp/me", "local"),
+    ],
+)
+def test_locality(root, path, expected):
+    mounts = {
+        "/": root,
+        "/scratch": "lustre",
+        "/home": "nfs4",
+        "/tmp/shared": "gpfs",
+        "/dev/shm": "tmpfs",
+    }
+    assert locality(Path(path), {Path(key): kind for key, kind in mounts.items()}) == expected
