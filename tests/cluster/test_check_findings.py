@@ -11,7 +11,7 @@ from hpcbench.campaign.check import _shape
 from hpcbench.cluster.check import findings
 from hpcbench.cluster.check.connections import plan_connections
 from hpcbench.cluster.check.records import Connections, Link, NodeAddresses, RankFacts
-from hpcbench.cluster.kit.network import ranks_address
+from hpcbench.cluster.kit.interfaces import ranks_address
 from hpcbench.errors import InputError
 from hpcbench.slurm.limits import Limits
 from hpcbench.slurm.planning import make_jobs

@@ -181,7 +181,7 @@ def _rates(agents: Agents, nodes: dict[str, NodeAddresses], names: list[str]) ->
                 Connection(node=node, peer=peer, route=name, address=nodes[peer].interfaces[name])
                 for node, peer in (pair[::-1] if window % 2 else pair for pair in pairs)
             ]
-            rates = [each.get("bytes_per_s", 0) for each in agents.attempt(tries, _WINDOW_S)]
+            rates = [each.get("bytes_per_s") or 0 for each in agents.attempt(tries, _WINDOW_S)]
             best[name] = max(best[name], *rates)
     return {name: rate for name, rate in best.items() if rate}
 

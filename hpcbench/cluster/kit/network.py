@@ -1,10 +1,8 @@
-"""Which of a node's networks carry traffic: the kernel's counters, and what NCCL says.
+"""Which of a node's networks carry traffic: the kernel's counters, and what NCCL says."""
 
-The node's launcher uses this too, perhaps in an image's Python, so it needs only psutil.
-"""
+from __future__ import annotations
 
 import glob
-import ipaddress
 import os
 import re
 import socket
@@ -15,7 +13,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
+from hpcbench.cluster.kit.interfaces import (
+    byte_counters,
+    link_mbit_per_s,
+    ranks_address,
+    usable_addresses,
+)
+from hpcbench.cluster.kit.topology import host_name
 
 SYS_CLASS = Path("/sys/class")
 
@@ -72,20 +76,19 @@ class TrafficMeter:
 
     def read(self) -> dict[str, Any]:
         """A `NodeTraffic` as plain values, to send as JSON."""
-        addresses, speeds = interfaces()
+        addresses = usable_addresses()
         traffic = {
             name: (sent - self._before[name][0], received - self._before[name][1])
             for name, (sent, received) in _counters().items()
             if name in self._before and name != "lo"
         }
-        adapters = rdma_adapters()
         names = ("NCCL_IB_DISABLE", "NCCL_NET", "NCCL_NET_PLUGIN", "NCCL_IB_HCA", "FI_PROVIDER")
         reading = NodeTraffic(
-            node=self._environment.get("SLURMD_NODENAME") or socket.gethostname(),
+            node=host_name(),
             elapsed_s=round(time.monotonic() - self._began, 3),
             addresses=addresses,
-            mbit_per_s=speeds,
-            adapters=adapters,
+            mbit_per_s={name: link_mbit_per_s(name) for name in addresses},
+            adapters=rdma_adapters(),
             traffic={name: pair for name, pair in traffic.items() if min(pair) > 0},
             nccl=self._statement(),
             gloo_interface=ranks_address("cpu", addresses, self._environment)[0],
@@ -140,57 +143,6 @@ def parse_nccl_log(text: str) -> NcclStatement | None:
     return NcclStatement(name, device[1] if device else None, provider[1] if provider else None)
 
 
-def interfaces() -> tuple[dict[str, str], dict[str, int]]:
-    """The address and the link speed of each interface that is up and can reach other nodes."""
-    addresses: dict[str, str] = {}
-    states = {}
-    with suppress(OSError):
-        states = psutil.net_if_stats()
-        for name, entries in psutil.net_if_addrs().items():
-            found = [
-                ipaddress.ip_address(entry.address)
-                for entry in entries
-                if entry.family in (socket.AF_INET, socket.AF_INET6)
-            ]
-            usable = [each for each in found if not (each.is_loopback or each.is_link_local)]
-            if usable and name in states and states[name].isup:
-                addresses[name] = str(min(usable, key=lambda each: each.version))
-    return addresses, {name: states[name].speed for name in addresses}
-
-
-def ranks_address(
-    device: str, addresses: Mapping[str, str], environment: Mapping[str, str]
-) -> tuple[str, str, str]:
-    """The interface and address at which this node's ranks listen, and the setting that chose it.
-
-    Both are empty if the setting matches no interface.
-    """
-    variable = "NCCL_SOCKET_IFNAME" if device == "cuda" else "GLOO_SOCKET_IFNAME"
-    value = environment.get(variable, "")
-    setting = f"{variable}={value}" if value else ""
-    if device == "cuda":
-        patterns = [value] if value else ["ib", "^docker,lo,virbr", "docker", "lo"]
-        known = {**addresses, "lo": "127.0.0.1"}
-        found = [name for pattern in patterns for name in known if _nccl_matches(name, pattern)]
-        return (found[0], known[found[0]], setting) if found else ("", "", setting)
-    if value:
-        name = value.partition(",")[0]
-        address = "127.0.0.1" if name == "lo" else addresses.get(name, "")
-        return name if address else "", address, setting
-    address = "127.0.0.1"  # gloo takes the host name's address, and falls back on this
-    with suppress(OSError):
-        address = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
-    return next((name for name in addresses if addresses[name] == address), "lo"), address, ""
-
-
-def _nccl_matches(name: str, pattern: str) -> bool:
-    """A list of beginnings of names; of whole names after `=`; of those to avoid after `^`."""
-    listed = pattern.removeprefix("^")
-    parts = tuple(listed.removeprefix("=").split(","))
-    matches = name in parts if listed.startswith("=") else name.startswith(parts)
-    return matches != pattern.startswith("^")
-
-
 def rdma_adapters() -> dict[str, str]:
     """The kind of each adapter that has an active port."""
     found = {path.name: "Slingshot" for path in SYS_CLASS.glob("cxi/cxi*")}
@@ -204,10 +156,8 @@ def rdma_adapters() -> dict[str, str]:
 
 
 def _counters() -> dict[str, tuple[int, int]]:
-    counters = {}
-    with suppress(OSError):
-        for name, each in psutil.net_io_counters(pernic=True).items():
-            counters[name] = each.bytes_sent, each.bytes_recv
+    """The bytes that each interface and each RDMA adapter has sent and received."""
+    counters = byte_counters()
     for port in SYS_CLASS.glob("infiniband/*/ports/*"):
         for *files, unit in _PORT_COUNTERS:
             with suppress(OSError, ValueError):

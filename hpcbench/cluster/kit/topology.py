@@ -1,0 +1,83 @@
+"""Where a process runs: its job and node, the node's cores, and which of them are near a GPU."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+Core = tuple[int, ...]
+"""A physical core, as the numbers of its hardware threads."""
+
+_CPUS = Path("/sys/devices/system/cpu")
+
+
+def host_name() -> str:
+    """This node's name in SLURM, or else the machine's own."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def slurm_job_id() -> str | None:
+    """As squeue shows it: `12_3` for an element of an array."""
+    array = os.environ.get("SLURM_ARRAY_JOB_ID")
+    if array:
+        return f"{array}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def affinity() -> list[int]:
+    """The CPUs that this process may use; none where the system does not say."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+
+def cpu_list(text: str) -> list[int]:
+    """The numbers in a list such as `0-3,8`."""
+    cpus: list[int] = []
+    for span in text.strip().split(","):
+        first, _, last = span.partition("-")
+        cpus += range(int(first), int(last or first) + 1)
+    return cpus
+
+
+def cores_of(cpus: Iterable[int], root: Path = _CPUS) -> list[str]:
+    """A name for each core that these CPUs are hardware threads of; none if the system hides it.
+
+    The name is the kernel's list of the core's threads, which `cpu_list` reads.
+    """
+    try:
+        return sorted({_core_name(cpu, root) for cpu in cpus})
+    except OSError:
+        return []
+
+
+def machine_cores(root: Path = _CPUS) -> list[Core]:
+    """All cores, in SLURM's order: socket by socket. None if the system hides them."""
+    threads: dict[tuple[int, str], list[int]] = {}
+    for folder in root.glob("cpu[0-9]*/topology"):
+        with suppress(OSError, ValueError):  # a CPU that is offline has no topology
+            cpu = int(folder.parent.name.removeprefix("cpu"))
+            package = int((folder / "physical_package_id").read_text())
+            threads.setdefault((package, _core_name(cpu, root)), []).append(cpu)
+    cores = sorted((package, tuple(sorted(cpus))) for (package, _), cpus in threads.items())
+    return [core for _, core in cores]
+
+
+def cpus_near_gpu(index: int) -> list[int]:
+    """The CPUs on this GPU's side of the machine; none if that is not known."""
+    import torch
+
+    if index >= torch.cuda.device_count():
+        return []
+    # Older releases of torch do not give a GPU's PCI address.
+    with suppress(AttributeError, OSError, RuntimeError, ValueError):
+        gpu: Any = torch.cuda.get_device_properties(index)
+        address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+        return cpu_list(Path("/sys/bus/pci/devices", address, "local_cpulist").read_text())
+    return []
+
+
+def _core_name(cpu: int, root: Path) -> str:
+    return (root / f"cpu{cpu}/topology/thread_siblings_list").read_text().strip()
