@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -28,8 +28,12 @@ from hpcbench.cluster.check.records import (
     Connections,
     NodeAddresses,
 )
+from hpcbench.cluster.kit.reachability import Outcome
+from hpcbench.launch.allocation import step_environment
 from hpcbench.launch.results.network_use import shared_interfaces
+from hpcbench.slurm.batch_script import srun_command
 from hpcbench.slurm.client import job_nodes, node_address
+from hpcbench.store.job import Job
 
 _SILENCE_S = 90
 """How long srun may say nothing. A prolog, or Python on a cold file system, can take a minute."""
@@ -49,6 +53,7 @@ class Agents:
         agent = ["-P", "-m", "hpcbench.cluster.check.node_agent", device, os.urandom(8).hex()]
         self._step = subprocess.Popen(
             [*srun, sys.executable, *agent],
+            env=step_environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -68,25 +73,23 @@ class Agents:
                 self.ports[message["node"]] = message["port"]
         return {node: NodeAddresses.model_validate(facts) for node, facts in found.items()}
 
-    def attempt(self, tries: Sequence[Connection], seconds: float = 0) -> list[dict[str, Any]]:
-        """Make these connections, all at once. Returns each one's error or rate."""
-        by_node = {node: [each for each in tries if each.node == node] for node in self.nodes}
-        orders = {
-            node: [
-                {
-                    "peer": c.peer,
-                    "address": c.address,
-                    "port": self.ports[c.peer],
-                    "seconds": seconds,
-                }
-                for c in own
-            ]
-            for node, own in by_node.items()
-        }
+    def attempt(self, tries: Sequence[Connection], seconds: float = 0) -> list[Outcome]:
+        """Make these connections, all at once, and receive through each for `seconds`."""
+        by_node: dict[str, list[Connection]] = {node: [] for node in self.nodes}
+        orders: dict[str, list[dict[str, Any]]] = {node: [] for node in self.nodes}
+        for each in tries:
+            by_node[each.node].append(each)
+            order = {"peer": each.peer, "address": each.address, "port": self.ports[each.peer]}
+            orders[each.node].append(order | {"seconds": seconds})
         with suppress(BrokenPipeError):
             print(json.dumps(orders), file=self._step.stdin, flush=True)
-        outcomes = {by_node[m["node"]][m["index"]]: m for m in self._answers() if "index" in m}
-        return [outcomes.get(each, {}) for each in tries]
+        outcomes = {}
+        for message in self._answers():
+            if "index" in message:
+                tried = by_node[message["node"]][message["index"]]
+                outcomes[tried] = Outcome(message["error"], message["bytes_per_s"])
+        # An agent that fell silent is reported once, through `silent`.
+        return [outcomes.get(each, Outcome()) for each in tries]
 
     def close(self) -> None:
         with suppress(BrokenPipeError):
@@ -115,8 +118,10 @@ class Agents:
                 self._lines.put(None)
                 return
             if found := re.search(r'\{"node".*\}', line):
-                yield (message := json.loads(found[0]))
-                waiting -= {message["node"]} if "done" in message else set()
+                message = json.loads(found[0])
+                yield message
+                if "done" in message:
+                    waiting.discard(message["node"])
                 continue
             print(line, end="", file=sys.stderr)
             if failed := re.search(r"failed on node (\S+): (.+)", line):
@@ -141,14 +146,21 @@ def plan_connections(nodes: dict[str, NodeAddresses], rendezvous: str) -> list[C
     return tries
 
 
-def try_connections(agents: Agents, suffix: str) -> Connections:
+def try_connections(job: Job, hosts: Sequence[str]) -> Connections:
+    """Start an agent on each of the job's nodes, and have them try each other."""
+    srun = srun_command(job.slurm, job.resources, shared=False)
+    with closing(Agents(srun, job.workload.device, hosts)) as agents:
+        return _survey(agents, job.slurm.hostname_suffix)
+
+
+def _survey(agents: Agents, suffix: str) -> Connections:
     first = agents.nodes[0]
     nodes = agents.addresses()
     tried = []
     if len(agents.ports) == len(nodes):
         tries = plan_connections(nodes, node_address(first, suffix))
         for each, outcome in zip(tries, agents.attempt(tries), strict=True):
-            tried.append(each.model_copy(update={"error": outcome.get("error", "")}))
+            tried.append(each.model_copy(update={"error": outcome.error}))
         tried += [
             Connection(node=node, peer=node, route=RANKS, address="", error="no such interface")
             for node, facts in nodes.items()
@@ -181,7 +193,7 @@ def _rates(agents: Agents, nodes: dict[str, NodeAddresses], names: list[str]) ->
                 Connection(node=node, peer=peer, route=name, address=nodes[peer].interfaces[name])
                 for node, peer in (pair[::-1] if window % 2 else pair for pair in pairs)
             ]
-            rates = [each.get("bytes_per_s") or 0 for each in agents.attempt(tries, _WINDOW_S)]
+            rates = [each.bytes_per_s or 0 for each in agents.attempt(tries, _WINDOW_S)]
             best[name] = max(best[name], *rates)
     return {name: rate for name, rate in best.items() if rate}
 
@@ -196,7 +208,7 @@ def _suffix(node: str, address: str) -> str:
 def main(folder: str, device: str, suffix: str, *srun: str) -> int:
     agents = Agents(srun, device, job_nodes())
     try:
-        found = try_connections(agents, suffix)
+        found = _survey(agents, suffix)
     finally:
         agents.close()
     found.write(Path(folder))
