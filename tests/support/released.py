@@ -1,0 +1,33 @@
+"""Comparing what a release printed as JSON with what is printed today."""
+
+import re
+
+import pytest
+
+CORRECTED: dict[str, str] = {}
+"""The released results that were wrong: a pattern of their paths, and why they changed."""
+
+_PROSE = r".*/(caveats/\d+|message)"
+"""Sentences may be reworded. A warning's `check` is what stays."""
+
+
+def leaves(value, path=""):
+    """Each plain value by its path, such as `/series/0/points/1/throughput`."""
+    if not isinstance(value, dict | list):
+        return {path: value}
+    found = {}
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        found |= leaves(item, f"{path}/{key}")
+    return found
+
+
+def differences(released, today):
+    """The released values that are gone or different, by path. Keys may be added."""
+    now = leaves(today)
+    found = {}
+    for path, value in leaves(released).items():
+        if any(re.fullmatch(pattern, path) for pattern in (_PROSE, *CORRECTED)):
+            continue
+        if now.get(path, "missing") != pytest.approx(value):
+            found[path] = (value, now.get(path, "missing"))
+    return found
