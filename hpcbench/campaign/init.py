@@ -47,6 +47,7 @@ _EXAMPLES = {
     "workload.data": "{source: Skylion007/openwebtext, documents: 10000}  # or this",
     "workload.config": "{n_layer: 2, n_embd: 64, n_head: 2}  # resize the model",
     "workload.script": "train.py  # your own program, instead of a model",
+    "batch": "{per_device: 8, grad_accum: 1}  # what your program trains with",
     "slurm.account": "my_account",
     "slurm.partition": "gpu",
     "budget": "{max_gpu_hours: 100}  # refuse a plan that could cost more",
@@ -145,7 +146,7 @@ def _starter(spec: Spec, slurm: dict[str, Any], limits: Limits) -> dict[str, Any
     time = min(_TIME, timedelta(seconds=limits.max_time_s)) if limits.max_time_s else _TIME
     slurm = slurm | {"time": format_duration(time)}
     grid = starter_grid(spec.slurm.gpus_per_node, limits)
-    return {
+    values = {
         "name": spec.name,
         "workload": workload,
         "batch": {"per_device": 8, "grad_accum": 1},
@@ -153,6 +154,10 @@ def _starter(spec: Spec, slurm: dict[str, Any], limits: Limits) -> dict[str, Any
         **({"measure": {"max_time": "1m"}} if spec.workload.timing == "recorder" else {}),
         "slurm": {key: slurm[key] for key in Slurm.model_fields if key in slurm},
     }
+    words = " ".join([*(spec.workload.command or ()), *spec.workload.args])
+    if not (spec.workload.built_in or "_batch}" in words):
+        del values["batch"]  # it would be taken for the program's own, and its rates made from it
+    return values
 
 
 def _render(values: dict[str, Any], spec: Spec, accounts: list[str], notes: dict[str, str]) -> str:

@@ -13,7 +13,6 @@ from hpcbench.campaign.submitting.sending import send_runs
 from hpcbench.campaign.submitting.waiting import keep_trying
 from hpcbench.campaign.tracking.run_status import Status
 from hpcbench.campaign.tracking.tracker import read_status
-from hpcbench.campaign.tuning.trials import is_tuning
 from hpcbench.errors import InputError, SettingError
 from hpcbench.probe.sensors.host import affinity
 from hpcbench.redaction import redact
@@ -23,9 +22,18 @@ from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand
 from hpcbench.spec.loading import Overrides, as_spec, parse_overrides
 from hpcbench.spec.run import Run, vary_key
+from hpcbench.spec.stated import stated_keys
 from hpcbench.spec.validation import changed
 from hpcbench.store.cancellations import CancelWatch
-from hpcbench.store.folder import SMOKE, Campaign, JobInputs, Manifest, is_campaign, require_utf8
+from hpcbench.store.folder import (
+    SMOKE,
+    Campaign,
+    JobInputs,
+    Kind,
+    Manifest,
+    is_campaign,
+    require_utf8,
+)
 from hpcbench.text import counted
 
 logger = logging.getLogger(__name__)
@@ -50,21 +58,40 @@ def submit(
     """
     spec = plan.with_site_variables(as_spec(spec))
     folder = Path(out) if out is not None else plan.default_folder(spec)
+    if not smoke:
+        return start_campaign(spec, folder, kind="benchmark", local=local, wait=wait)
+    require_folder(folder)
+    with spec.locating():
+        spec = _smoke_spec(spec, local=local)
+    numbered = (folder / SMOKE / str(number) for number in count(1))
+    folder = next(path for path in numbered if not path.exists())
+    return start_campaign(spec, folder, kind="smoke", local=local, wait=wait)
+
+
+def start_campaign(
+    spec: Spec, folder: Path, *, kind: Kind, local: bool = False, wait: bool = False
+) -> Status:
+    """Put the spec's runs on record in `folder`, and send those that have never been sent.
+
+    A campaign that is there already keeps its own kind.
+    """
+    require_folder(folder)
+    with spec.locating():
+        cancels = CancelWatch(folder)
+        campaign, runs = _open_or_start(spec, folder, kind, local=local)
+        request = Request(only=frozenset(run.id for run in runs), retry=False)
+        decisions = send_runs(campaign, request, cancels)
+        if kind == "benchmark" and not (decisions or cancels.among(run.id for run in runs)):
+            logger.info("%s has all of these runs already.", folder)
+        return keep_trying(campaign, request, cancels) if wait else read_status(campaign)
+
+
+def require_folder(folder: Path) -> None:
+    """Refuse a place where no campaign can be kept."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file, not a folder; choose another with --out")
     for path in (Path.cwd(), folder):
         require_utf8(path)
-    with spec.locating():
-        if smoke:
-            spec = _smoke_spec(spec, local=local)
-            folder = next(path for n in count(1) if not (path := folder / SMOKE / str(n)).exists())
-        cancels = CancelWatch(folder)
-        campaign, runs = _open_or_start(spec, folder, local=local)
-        request = Request(only=frozenset(run.id for run in runs), retry=False)
-        decisions = send_runs(campaign, request, cancels)
-        if not (decisions or cancels.among(run.id for run in runs) or is_tuning(campaign)):
-            logger.info("%s has all of these runs already.", folder)
-        return keep_trying(campaign, request, cancels) if wait else read_status(campaign)
 
 
 def stored_spec(campaign: Campaign, overrides: Overrides) -> Spec:
@@ -73,7 +100,9 @@ def stored_spec(campaign: Campaign, overrides: Overrides) -> Spec:
     return changed(campaign.spec, flags.values, flags.places)
 
 
-def _open_or_start(spec: Spec, folder: Path, *, local: bool) -> tuple[Campaign, list[Run]]:
+def _open_or_start(
+    spec: Spec, folder: Path, kind: Kind, *, local: bool
+) -> tuple[Campaign, list[Run]]:
     """The campaign with this spec's runs on record, after every check that can refuse them."""
     existing = Campaign.open(folder, to_run=True) if is_campaign(folder) else None
     runs = expand(spec, local=local, earlier=existing.runs if existing else ())
@@ -97,6 +126,7 @@ def _open_or_start(spec: Spec, folder: Path, *, local: bool) -> tuple[Campaign, 
     for job in planned.jobs:
         check_enough_data(job, inputs[vary_key(job.run.vary)])
     manifest = Manifest(
+        kind=kind,
         local=local,
         auto_device=device,
         workdir=workdir,
@@ -120,7 +150,8 @@ def _addition(campaign: Campaign, manifest: Manifest) -> Manifest | None:
     """What `manifest` has that the campaign lacks."""
     known = {run.id for run in campaign.runs}
     runs = [run for run in manifest.runs if run.id not in known]
-    if not runs and manifest.spec.model_dump() == campaign.spec.model_dump():
+    same_values = manifest.spec.model_dump() == campaign.spec.model_dump()
+    if not runs and same_values and stated_keys(manifest.spec) == stated_keys(campaign.spec):
         return None
     prepared = {vary_key(each.vary) for each in campaign.manifest.inputs}
     inputs = [each for each in manifest.inputs if vary_key(each.vary) not in prepared]
@@ -144,6 +175,9 @@ def _check_same_measurement(
             is_now, was = redact(now.get(key), key), redact(before.get(key), key)
             raise SettingError(key, f"is {is_now}, but {folder} was run with {was}; {_ANOTHER}")
     known = {run.id: run for run in campaign.runs}
+    if campaign.kind in ("tune", "check") and any(run.id not in known for run in runs):
+        problem = f"was made by `hpcbench {campaign.kind}`, and takes no other runs"
+        raise InputError(f"{folder}: {problem}; {_ANOTHER}")
     if moved := [run for run in runs if known.get(run.id, run) != run]:
         raise SettingError(
             "slurm.gpus_per_node", f"changes the nodes of {moved[0].id} in {folder}; {_ANOTHER}"

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from hpcbench.campaign.plan import ON_SLURM, with_site_variables
-from hpcbench.campaign.submit import submit
+from hpcbench.campaign.submit import require_folder, start_campaign
 from hpcbench.campaign.tracking.run_status import Status
 from hpcbench.campaign.tuning.search import best_trial, most_trials
 from hpcbench.campaign.tuning.tuned_spec import spec_changes
@@ -25,7 +25,7 @@ from hpcbench.spec.grid import expand, strong_batch
 from hpcbench.spec.layout import Layout
 from hpcbench.spec.loading import as_spec
 from hpcbench.spec.validation import changed
-from hpcbench.store.folder import MANIFEST
+from hpcbench.store.folder import Campaign, is_campaign
 from hpcbench.store.job import Job
 from hpcbench.store.tuning_files import (
     MICRO_BATCH,
@@ -110,9 +110,9 @@ def tune(
     point = point.model_copy(update={"slurm": slurm})
     plan = _record(plan, folder)
     try:
-        status = submit(point, folder, local=local, wait=wait)
+        status = start_campaign(point, folder, kind="tune", local=local, wait=wait)
     except BaseException:
-        if not (folder / MANIFEST).exists():
+        if not is_campaign(folder):
             (folder / TuningPlan.FILE).unlink()
         raise
     attempts = reversed(status.campaign.attempts(plan.run))
@@ -237,9 +237,8 @@ def _spec_values(spec: Spec) -> dict[str, Any]:
 
 def _record(plan: TuningPlan, folder: Path) -> TuningPlan:
     """Put the plan in the folder, or return the one that is there if it is the same search."""
-    if folder.is_file():
-        raise InputError(f"{folder}: is a file, not a folder; choose another with --out")
-    if (folder / MANIFEST).exists() and not (folder / TuningPlan.FILE).exists():
+    require_folder(folder)
+    if is_campaign(folder) and Campaign.open(folder).kind != "tune":
         raise InputError(f"{folder}: holds a campaign that is not a search; choose another --out")
     folder.mkdir(parents=True, exist_ok=True)
     plan.write(folder)

@@ -137,8 +137,9 @@ class Sender:
         if self.spare_gpu_hours == math.inf:
             return False
         folders = self.campaign.folder.glob("submissions/*/")
-        others = (Submission.read(folder) for folder in folders if folder.name not in self.known)
-        taken = sum(each.max_gpu_hours(self.campaign.spec.slurm) for each in others if each)
+        names = {folder.name for folder in folders} - self.known
+        others = (Submission.read(self.campaign, name) for name in names)
+        taken = sum(each.max_gpu_hours() for each in others if each)
         return taken > self.spare_gpu_hours + 1e-9
 
 

@@ -13,7 +13,6 @@ from pydantic_core import ErrorDetails
 from hpcbench.errors import InputError, SettingError, suggest
 from hpcbench.spec import Spec, locate
 from hpcbench.spec.values import AXES
-from hpcbench.spec.workload import Workload
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -45,12 +44,9 @@ def changed(spec: Spec, changes: Mapping[str, Any], places: Mapping[str, str]) -
     if "slurm.site" in changes:
         error = SettingError("slurm.site", "cannot change here; set the keys that differ")
         raise InputError(locate(places, error))
-    # Defaults are left out so that a change can imply others, as a config implies random weights.
-    values = spec.model_dump(mode="json", exclude_defaults=True)
-    workload = values.setdefault("workload", {})
-    for name, value in Workload.model_validate(workload):
-        if value != getattr(spec.workload, name):  # the user's value overrides an implied one
-            workload[name] = getattr(spec.workload, name)
+    # What was not set is left out, so that it stays unset, and a change can imply a value for it,
+    # as a config implies random weights.
+    values = spec.model_dump(mode="json", exclude_unset=True)
     for key, value in changes.items():
         assign(values, key, value)
     return validate(values, {**spec._places, **places})

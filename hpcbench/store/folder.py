@@ -1,6 +1,6 @@
 """The campaign folder: plain files that are written once, and can be moved anywhere.
 
-campaign.json                   the format, the resolved spec and the runs
+campaign.json                   the format, the kind, the resolved spec and the runs
 additions/2.json                a later spec that added runs, in the same form
 copies/1.json, 2.json           a copy of each of those, in case it is purged
 runs/<run>/attempt-1/           job.json, logs, result.json or verdict.json, and the user's files/
@@ -9,7 +9,6 @@ submissions/<name>/             an array's batch script, job id and SLURM's own 
 """
 
 import errno
-import hashlib
 import os
 import re
 import shutil
@@ -20,19 +19,19 @@ from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, JsonValue, ValidationError
 
 from hpcbench import __version__
 from hpcbench.errors import InputError, suggest
 from hpcbench.files import FORMAT, Record, draft_name, read_record, write_once
-from hpcbench.findings import Finding
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import strong_batch
 from hpcbench.spec.run import Run, vary_key
-from hpcbench.store.attempt_files import LAUNCH_LOG, MEMORY_KILL, read_ends
+from hpcbench.store import migrate
 from hpcbench.store.job import JOB, RESULT, Job, Prepared
+from hpcbench.store.migrate import UNFINISHED as UNFINISHED
 from hpcbench.store.recovery import stored_jobs, warn_missing
 from hpcbench.store.result import Result, read_result
 from hpcbench.store.stored import read_stored, stored_json
@@ -41,12 +40,12 @@ from hpcbench.store.verdict import Verdict
 MANIFEST = "campaign.json"
 VERDICT = "verdict.json"
 BATCH_SCRIPT = "batch.sh"
-UNFINISHED = "unfinished"
-"""The check that fails the result of a program that was stopped."""
-_STEP_KILLED = re.compile(rf"STEP \S+ ON \S+ CANCELLED AT [^*\n]*[^* \n]|{MEMORY_KILL}")
 _COPIES = "copies"
 SMOKE = "smoke"
-"""The sub-folder for smoke tests, each of which is a campaign of its own."""
+"""The sub-folder for smoke tests and checks, each of which is a campaign of its own."""
+
+Kind = Literal["benchmark", "smoke", "tune", "check"]
+"""What a campaign is for, which decides the work that its jobs do."""
 
 
 class JobInputs(Record):
@@ -65,6 +64,7 @@ class Manifest(Record):
     """The name in plain characters, a dot and a random ending. `Campaign.create` sets it."""
     created: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     version: str = __version__
+    kind: Kind = "benchmark"
     local: bool
     auto_device: str
     """What `device: auto` stands for in this campaign."""
@@ -90,13 +90,7 @@ class Attempt:
         path = self.folder / RESULT
         if not path.exists():
             return None
-        result = read_result(path)
-        # 0.1.0 timed any program that exited with 0, as one may do when it is told to stop.
-        is_old = result.timing != "recorder" and result.versions.get("hpcbench") == "0.1.0"
-        if is_old and (kill := _STEP_KILLED.search(read_ends(self.folder / LAUNCH_LOG))):
-            stopped = Finding(check=UNFINISHED, message=f"SLURM stopped the program: {kill[0]}")
-            return result.model_copy(update={"invalid": [*result.invalid, stopped]})
-        return result
+        return migrate.upgrade_result(read_result(path), self.folder)
 
     def valid_result(self) -> Result | None:
         """Its result, if the figures in it may be used."""
@@ -137,49 +131,31 @@ class Campaign:
             raise InputError(f"{folder}: {problem}; give the folder that `submit` made, in runs/")
         if to_run:
             require_utf8(folder)
-        # Listed first: a run gets its folder only after it is on record.
-        run_folders = _names(folder / "runs")
-        later = _names(folder / "additions") + _names(folder / _COPIES)
-        revisions = {1, *(int(name[:-5]) for name in later if re.fullmatch(r"\d+\.json", name))}
-        read = {n: part for n in sorted(revisions) if (part := _read_revision(folder, n, to_run))}
-        parts = list(read.values())
-        known = {run.id for part in parts for run in part.runs}
-        jobs = list(stored_jobs(folder, sorted(set(run_folders) - known)))
-        if not parts and (to_run or not jobs):
-            raise InputError(
-                f"{folder / MANIFEST}: is missing, so the campaign's spec is not known; restore "
-                "it, or start a new campaign with --out"
-            )
-        lost = min(set(range(1, len(read) + 2)) - read.keys())
-        if jobs or lost < max(revisions):
-            warn_missing(
-                _revision_path(folder, lost),
-                "its submitted runs are read from their job.json. Submit its spec again to restore "
-                "its other runs and its budget"
-                if parts
-                else "its runs are read from their job.json",
-            )
-        if jobs:
-            parts.insert(0, _manifest_of(folder, jobs))
+        parts, revision = _read_manifests(folder, to_run)
+        # Runs that were recovered from their jobs come first, in a part without an id.
+        first = next((part for part in parts if part.id), parts[0])
+        first = migrate.upgrade_manifest(first, folder)
         # Two commands may have recovered and added the same runs.
         runs = {run.id: run for part in parts for run in part.runs}
-        inputs = [each for part in parts for each in part.inputs]
-        first = next((part for part in parts if part.id), parts[0])
-        own_id = first.id if "." in first.id else _derived_id(folder, first)
-        merged = {"id": own_id, "runs": list(runs.values()), "inputs": inputs}
-        return cls(folder, parts[-1].model_copy(update=merged), max(revisions))
+        merged = {
+            "id": first.id,
+            "kind": first.kind,
+            "runs": list(runs.values()),
+            "inputs": [each for part in parts for each in part.inputs],
+        }
+        return cls(folder, parts[-1].model_copy(update=merged), revision)
 
     @classmethod
     def create(cls, folder: Path, manifest: Manifest) -> Self:
         """Start a campaign in `folder`, or open the one that another process just started."""
         plain = re.sub(r"[^A-Za-z0-9_]+", "-", manifest.spec.name).strip("-")[:24] or "hpcbench"
         manifest = manifest.model_copy(update={"id": f"{plain}.{os.urandom(6).hex()}"})
-        _write_revision(folder, 1, manifest)
+        _write_revision(folder, 1, migrate.upgrade_manifest(manifest, folder))
         return cls.open(folder)
 
     def add(self, addition: Manifest) -> bool:
         """Record a later spec and its new runs. False if another process added some first."""
-        addition = addition.model_copy(update={"id": self.id})
+        addition = addition.model_copy(update={"id": self.id, "kind": self.kind})
         return _write_revision(self.folder, self.revision + 1, addition)
 
     @property
@@ -191,6 +167,10 @@ class Campaign:
     def plain_name(self) -> str:
         """The name in plain characters. With a random ending, it names each of its jobs."""
         return self.id.partition(".")[0]
+
+    @property
+    def kind(self) -> Kind:
+        return self.manifest.kind
 
     @property
     def spec(self) -> Spec:
@@ -205,10 +185,9 @@ class Campaign:
         """The latest spec, with a grid that covers the runs of every addition."""
         return self.spec if self.revision == 1 else _covering(self.spec, self.runs)
 
-    @cached_property
+    @property
     def is_smoke(self) -> bool:
-        folder = self.folder.resolve()
-        return folder.parent.name == SMOKE and folder.name.isdigit()
+        return self.kind == "smoke"
 
     def select(self, patterns: Iterable[str]) -> list[str]:
         """The runs that these ids or patterns name. One that names none is an error."""
@@ -292,6 +271,42 @@ def _write_revision(folder: Path, revision: int, manifest: Manifest) -> bool:
     return True
 
 
+def _read_manifests(folder: Path, to_run: bool) -> tuple[list[Manifest], int]:
+    """The manifest and its additions, or what is left of them, and the latest one's number."""
+    # Listed first: a run gets its folder only after it is on record.
+    run_folders = _names(folder / "runs")
+    revisions = {1}
+    for name in _names(folder / "additions") + _names(folder / _COPIES):
+        if re.fullmatch(r"\d+\.json", name):
+            revisions.add(int(name.removesuffix(".json")))
+    found = {}
+    for revision in sorted(revisions):
+        part = _read_revision(folder, revision, to_run)
+        if part:
+            found[revision] = part
+    parts = list(found.values())
+
+    on_record = {run.id for part in parts for run in part.runs}
+    stray_jobs = list(stored_jobs(folder, sorted(set(run_folders) - on_record)))
+    if not parts and (to_run or not stray_jobs):
+        raise InputError(
+            f"{folder / MANIFEST}: is missing, so the campaign's spec is not known; restore "
+            "it, or start a new campaign with --out"
+        )
+    first_lost = min(set(range(1, len(found) + 2)) - found.keys())
+    if stray_jobs or first_lost < max(revisions):
+        consequence = "its runs are read from their job.json"
+        if parts:
+            consequence = (
+                "its submitted runs are read from their job.json. Submit its spec again to restore "
+                "its other runs and its budget"
+            )
+        warn_missing(_revision_path(folder, first_lost), consequence)
+    if stray_jobs:
+        parts.insert(0, _manifest_of(folder, stray_jobs))
+    return parts, max(revisions)
+
+
 def _read_revision(folder: Path, revision: int, to_run: bool) -> Manifest | None:
     path, copy = _revision_path(folder, revision), _copy_path(folder, revision)
     if path.exists():
@@ -358,10 +373,3 @@ def _covering(spec: Spec, runs: list[Run]) -> Spec:
     if len(kept) == 1 and kept != {strong_batch(batch, grid.gpus)}:
         batch = batch.model_copy(update={"global_": kept.pop()})
     return spec.model_copy(update={"grid": grid, "batch": batch})
-
-
-def _derived_id(folder: Path, manifest: Manifest) -> str:
-    """0.1.0 stored only the name. The first submission's name is random, and stays as it is."""
-    first = folder.joinpath("runs", *(run.id for run in manifest.runs[:1]), "attempt-1", JOB)
-    facts = (manifest.created, manifest.workdir, (read_record(first) or {}).get("submission"))
-    return f"{manifest.id}.{hashlib.sha256(repr(facts).encode()).hexdigest()[:12]}"

@@ -15,6 +15,7 @@ from hpcbench.spec import BatchSpec
 from hpcbench.spec.measure import Measure
 from hpcbench.spec.run import Run
 from hpcbench.spec.slurm import Slurm
+from hpcbench.spec.stated import is_among, stated_keys
 from hpcbench.spec.workload import Workload
 from hpcbench.store.stored import read_stored
 
@@ -93,6 +94,14 @@ class Job(Record):
     @classmethod
     def load(cls, folder: Path) -> Self:
         return read_stored(cls, folder / JOB, to_run=True)
+
+    def states(self, key: str) -> bool:
+        """Whether a dotted key such as `batch.per_device`, or any key of a section, was set.
+
+        The spec, its site, `vary`, `--set` or a trial may have set it, also to its default value.
+        `workload.device` and `workload.precision` always count, since a job has them resolved.
+        """
+        return is_among(key, stated_keys(self))
 
     @property
     def hang_timeout(self) -> timedelta | None:

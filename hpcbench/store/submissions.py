@@ -10,7 +10,6 @@ as its own, whoever crashes, and however wrongly a submitter is taken for dead.
 """
 
 import os
-import shlex
 import socket
 import time
 from collections.abc import Iterable
@@ -23,6 +22,7 @@ from typing import Self
 import psutil
 
 from hpcbench.spec.slurm import Slurm
+from hpcbench.store import migrate
 from hpcbench.store.attempt_files import Note, Started
 from hpcbench.store.folder import BATCH_SCRIPT, Campaign
 from hpcbench.store.job import Job, Resources
@@ -105,9 +105,14 @@ class Submission:
         return cls(folder, intent)
 
     @classmethod
-    def read(cls, folder: Path) -> Self | None:
+    def read(cls, campaign: Campaign, name: str) -> Self | None:
+        """None if its intent is missing or damaged."""
+        folder = campaign.submission_folder(name)
         intent = Intent.read(folder)
-        return cls(folder, intent, Outcome.read(folder)) if intent else None
+        if intent is None:
+            return None
+        intent = migrate.upgrade_intent(intent, folder / BATCH_SCRIPT, campaign.spec.slurm)
+        return cls(folder, intent, Outcome.read(folder))
 
     @property
     def name(self) -> str:
@@ -117,23 +122,23 @@ class Submission:
     def job_id(self) -> str | None:
         return self.outcome.job_id if self.outcome else None
 
-    def held_gpus(self, slurm: Slurm) -> int:
-        """For each element. `slurm` stands in where the intent does not say, as in 0.1.0."""
-        shape = self.intent.resources
-        return self.intent.held_gpus or (slurm.held_gpus(shape.gpus) if shape else 0)
+    def held_gpus(self, _slurm: Slurm | None = None) -> int:
+        """For each element."""
+        return self.intent.held_gpus or 0
 
-    def max_gpu_hours(self, slurm: Slurm) -> float:
+    def max_gpu_hours(self, _slurm: Slurm | None = None) -> float:
         """The most that it can take of the budget, even before it has a job."""
         elements = len(self.outcome.elements) if self.outcome else self.intent.elements
         shape = self.intent.resources
-        return elements * self.held_gpus(slurm) * shape.time_s / 3600 if shape else 0
+        return elements * self.held_gpus() * shape.time_s / 3600 if shape else 0
 
     @cached_property
     def moved_from(self) -> Path | None:
         """The campaign folder that its jobs use, if this one is a copy of it or was moved."""
+        if self.intent.folder is None:
+            return None
+        then = Path(self.intent.folder)
         with suppress(OSError, ValueError, IndexError):
-            # 0.1.0 wrote the path only as the batch script's last word.
-            then = Path(self.intent.folder or _last_word(self.folder / BATCH_SCRIPT))
             if not (then.exists() and then.samefile(self.folder)):
                 return then.resolve().parents[1]
         return None
@@ -201,7 +206,7 @@ def read_submissions(campaign: Campaign) -> dict[str, Submission]:
     """All submissions by name, having given up those whose submitter stopped half-way."""
     submissions = {}
     for folder in campaign.folder.glob("submissions/*/"):
-        submission = Submission.read(folder)
+        submission = Submission.read(campaign, folder.name)
         if not (submission and submission.outcome) and _went_ahead(campaign, folder, submission):
             submission = recovered_submission(campaign, folder.name)
         elif submission and submission.outcome is None and submission.is_abandoned():
@@ -224,9 +229,11 @@ def _went_ahead(campaign: Campaign, folder: Path, submission: Submission | None)
 def recovered_submission(campaign: Campaign, name: str) -> Submission:
     """A submission that has lost records, as its attempts and submitit's files show it."""
     folder = campaign.submission_folder(name)
-    intent, outcome = Intent.read(folder), Outcome.read(folder)
-    if intent and outcome:  # its submitter has just written them
-        return Submission(folder, intent, outcome)
+    submission = Submission.read(campaign, name)
+    if submission and submission.outcome:  # its submitter has just written them
+        return submission
+    intent = submission.intent if submission else None
+    outcome = Outcome.read(folder)
     jobs = {(job.run.id, job.attempt): job for job in _jobs_of(campaign, name)}
     if outcome is None:
         warn_missing(folder / Outcome.FILE, "its jobs are found from other files and the queue")
@@ -246,6 +253,8 @@ def recovered_submission(campaign: Campaign, name: str) -> Submission:
         )
     elif outcome.job_id == UNKNOWN_JOB:
         intent = intent.model_copy(update={"resources": shape, "held_gpus": None})
+    # What the lost records said is worked out as for a release that never recorded it.
+    intent = migrate.upgrade_intent(intent, folder / BATCH_SCRIPT, campaign.spec.slurm)
     return Submission(folder, intent, outcome)
 
 
@@ -265,10 +274,6 @@ def _largest(elements: Iterable[list[Resources]]) -> Resources:
     )
     nothing = Resources(nodes=0, gpus_per_node=0, cpus_per_node=0, time_s=0)
     return max(shapes, key=lambda shape: shape.gpu_hours, default=nothing)
-
-
-def _last_word(script: Path) -> str:
-    return shlex.split(script.read_text().strip().splitlines()[-1])[-1]
 
 
 def _owner(path: Path) -> str:

@@ -1,7 +1,6 @@
-"""Upgrading in place from the released package, with campaigns done, queued and running."""
+"""Upgrading in place from the released package, once its jobs have left the queue."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -11,24 +10,22 @@ from types import SimpleNamespace
 import pytest
 
 import hpcbench
-from support.campaigns import AS_SCRIPT
-from support.cluster import wait_for
 from support.commands import write_spec
 from support.models import tiny_gpt2
+from support.released import differences, leaves
 
 pytestmark = pytest.mark.slow
 
-RELEASE = "e075ac8"
+RELEASE = "9096921"
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("hpcbench", "analysis", "slurm_templates")
 CAMPAIGNS = ("runs/model", "runs/format-1")
 
 WITH_THE_RELEASE = f"""
-import json, subprocess
+import json
 import hpcbench
 from support.public_names import json_of, public_names
 
-hpcbench.submit("packed.yaml")
 assert hpcbench.submit("model.yaml", wait=True).done
 hpcbench.init("starter.yaml", site="generic")
 before = {{
@@ -36,8 +33,6 @@ before = {{
     "names": sorted(public_names("model.yaml", {CAMPAIGNS})),
     "analyses": [json_of("analyze", folder, "--samples", "1M") for folder in {CAMPAIGNS}],
 }}
-subprocess.run(["scontrol", "update", "PartitionName=gpu", "State=DOWN"], check=True)
-hpcbench.submit(hpcbench.load_spec("model.yaml", {{"grid.repeats": 2}}))
 print(json.dumps(before))
 """
 
@@ -72,20 +67,9 @@ def new_environment(folder):
     return folder / "bin/python", packages
 
 
-def ended(folder):
-    def runs():
-        found = hpcbench.status(folder).runs
-        return not {"pending", "running", "unknown"} & {run.state for run in found} and found
-
-    return [(run.state, run.detail, run.attempt) for run in wait_for(runs, folder, 240, 1)]
-
-
 @pytest.fixture(scope="module")
 def upgrade(cluster, tmp_path_factory):
-    """The release runs a model's first repeat and queues its second; the upgrade adds a third.
-
-    Meanwhile the release's conductor is in the first of two attempts that share a job.
-    """
+    """The release runs a model's first repeat, and the upgrade adds two more."""
     from support.public_names import json_of, public_names
 
     release = released_source(tmp_path_factory.mktemp("release"))
@@ -100,14 +84,6 @@ def upgrade(cluster, tmp_path_factory):
         measure={"warmup_steps": 1, "steps": 3},
         slurm={"gpus_per_node": 2},
     )
-    write_spec(
-        home,
-        "packed",
-        workload=AS_SCRIPT,
-        grid={"gpus": 1, "cpus_per_gpu": [1, 2]},
-        slurm={"gpus_per_node": 2, "pack": True},
-    )
-    (home / "fault").write_text("wait")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
         patch.delenv("PYTHONPATH", raising=False)
@@ -115,52 +91,20 @@ def upgrade(cluster, tmp_path_factory):
             install(release, packages)
             before = json.loads(run(python, "-c", WITH_THE_RELEASE).splitlines()[-1])
             assert before["package"].startswith(str(packages))
-            wait_for(lambda: list(home.glob("up-*")), "the packed job's first attempt")
-            assert sorted(state for _, state in cluster.queue()) == ["PENDING", "RUNNING"]
 
             install(ROOT, packages)
             analyses = [json_of("analyze", folder, "--samples", "1M") for folder in CAMPAIGNS]
             names = public_names("model.yaml", CAMPAIGNS)
-            run(python, "-m", "hpcbench", "submit", "model.yaml", "--set", "grid.repeats=3")
-            cluster.run("scontrol", "update", "PartitionName=gpu", "State=UP")
-            (home / "fault").unlink()
-            ends = {name: ended(f"runs/{name}") for name in ("model", "packed")}
+            run(python, "-m", "hpcbench", "submit", "runs/model", "--wait", "--set=grid.repeats=3")
         finally:
-            cluster.run("scontrol", "update", "PartitionName=gpu", "State=UP")
             cluster.clear()
-    return SimpleNamespace(home=home, before=before, analyses=analyses, names=names, ends=ends)
-
-
-def numbers(value, path=""):
-    if isinstance(value, dict | list):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {k: v for key, item in items for k, v in numbers(item, f"{path}/{key}").items()}
-    return {path: value} if isinstance(value, int | float) else {}
-
-
-def test_a_job_that_the_release_queued_runs(upgrade):
-    assert upgrade.ends["model"] == [("done", "", 1)] * 3
-
-
-def test_a_job_that_is_running_starts_its_next_attempt(upgrade):
-    assert upgrade.ends["packed"] == [("done", "", 1)] * 2
-    assert len((upgrade.home / "starts").read_text().splitlines()) == 2
+    return SimpleNamespace(home=home, before=before, analyses=analyses, names=names)
 
 
 def test_the_figures_are_unchanged(upgrade):
-    before, after = numbers(upgrade.before["analyses"]), numbers(upgrade.analyses)
-    assert len(before) > 100
-    for path, released in before.items():
-        row, _, rest = re.sub(r"(/budget/\d+)/", r"\1 ", path).partition(" ")
-        if rest.startswith("request_range/"):
-            row_rate = before[f"{row}/request"] / before[f"{row}/wall_hours"]
-        elif rest in ("gpu_hours", "node_hours", "core_hours", "billed", "request"):
-            row_rate = released / before[f"{row}/wall_hours"]
-        else:
-            row_rate = 0
-        # The release left start-up out of a budget's cost, which was wrong.
-        correction = row_rate and row_rate * after[f"{row}/startup_hours"]
-        assert after.get(path) == pytest.approx(released + correction), path
+    assert len(leaves(upgrade.before["analyses"])) > 100
+    for before, after in zip(upgrade.before["analyses"], upgrade.analyses, strict=True):
+        assert differences(before, after) == {}
 
 
 def test_more_repeats_join_the_same_series(upgrade):

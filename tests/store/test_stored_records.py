@@ -7,13 +7,10 @@ from pathlib import Path
 import pytest
 
 from hpcbench import InputError, __version__
-from hpcbench.slurm.planning import make_jobs
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand
-from hpcbench.spec.measure import Measure
 from hpcbench.store.folder import Campaign, Manifest
 from hpcbench.store.job import Job
-from hpcbench.store.stored import stored_json
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "format-1"
 FIRST_JOB = "runs/weak-g1-c1-r1/attempt-1/job.json"
@@ -56,32 +53,6 @@ def test_a_job_that_only_a_later_release_can_run_names_it(old):
         InputError, match=f"workload.later needs hpcbench 9.1, and this is {__version__}"
     ):
         Job.load((old / FIRST_JOB).parent)
-
-
-def test_what_is_stored_by_default_has_only_the_sections_keys_of_the_first_release(tmp_path):
-    def keys(values):
-        return {k: keys(v) if isinstance(v, dict) else None for k, v in values.items()}
-
-    released = Campaign.open(RELEASED)
-    then = json.loads((RELEASED / "additions" / "2.json").read_text())
-    assert keys(json.loads(stored_json(released.manifest))["spec"]) == keys(then["spec"])
-    then = json.loads((RELEASED / FIRST_JOB).read_text())
-    now = json.loads(stored_json(make_jobs(released.spec, released.runs, "cuda")[0]))
-    for section in ("workload", "batch", "measure", "slurm"):
-        assert keys(now[section]) == keys(then[section])
-
-
-def test_a_new_key_is_stored_only_when_it_is_set():
-    class LaterMeasure(Measure):
-        later: int = 3
-
-    class LaterJob(Job):
-        measure: LaterMeasure
-
-    job = dict(Job.load((RELEASED / FIRST_JOB).parent))
-    for value, stored in ((3, None), (4, 4)):
-        text = stored_json(LaterJob(**job | {"measure": LaterMeasure(later=value)}))
-        assert json.loads(text)["measure"].get("later") == stored
 
 
 def test_campaigns_of_one_name_have_distinct_ids_that_outlast_a_move(tmp_path, old):

@@ -9,11 +9,10 @@ from dataclasses import replace
 from functools import partial
 
 from hpcbench.campaign.submitting.decisions import Decider, Decision, Request
+from hpcbench.campaign.submitting.work import WORK
 from hpcbench.campaign.tracking.tracker import read_status
-from hpcbench.campaign.tuning.trials import is_tuning, run_search
 from hpcbench.launch.conductor import conduct_job
 from hpcbench.launch.local import run_here
-from hpcbench.launch.supervisor import run_program
 from hpcbench.slurm.client import on_cluster
 from hpcbench.slurm.planning import check_budget, make_arrays
 from hpcbench.slurm.preflight import check_limits
@@ -40,12 +39,12 @@ def send_runs(
         considered -= cancels.among(considered)
         decider = Decider(read_status(campaign), replace(request, only=considered))
         decisions = decider.decisions()
-        explain(decisions, dry_run=dry_run)
+        explain(campaign, decisions, dry_run=dry_run)
         sent, outdated = carry_out(decider, decisions, cancels, dry_run=dry_run)
         final |= {each.run: each for each in decisions if each.run in sent or not outdated}
         if not outdated:
             return list(final.values())
-        logger.info("Another command has changed the campaign; deciding again.")
+        tell(campaign, "Another command has changed the campaign; deciding again.")
         time.sleep(random.random())  # so that two commands that stood back do not meet again
         campaign, considered = Campaign.open(campaign.folder, to_run=True), considered - sent
 
@@ -61,10 +60,10 @@ def carry_out(
     """The runs that were sent, and whether another command has outdated the other decisions."""
     status, campaign = decider.status, decider.campaign
     jobs = [each.job for each in decisions if each.job]
-    tuning = is_tuning(campaign)
+    work = WORK[campaign.kind]
     if not jobs or campaign.manifest.local:
         if jobs and not dry_run:
-            run_here(campaign, jobs, run_search if tuning else run_program)
+            run_here(campaign, jobs, work)
         return set(), False
     limits = decider.limits(jobs[0].slurm)
     arrays = make_arrays(jobs, limits.max_time_s)
@@ -76,13 +75,13 @@ def carry_out(
     if dry_run:
         return set(), False
     spare = max(0, (decider.spec.budget.max_gpu_hours or math.inf) - gpu_hours - committed)
-    function = partial(conduct_job, work=run_search) if tuning else conduct_job
+    function = partial(conduct_job, work=work)
     sender = Sender(campaign, function, cancels, spare, set(status.submissions))
     with on_cluster(campaign.spec.slurm.cluster):
         # `submit` has tested the shapes of the runs that it sends.
         sent = sender.send(vet(arrays) if decider.request.retry else arrays, limits.max_array_size)
     if sent:
-        logger.info("Submitted %s.", counted(len(sent), "run"))
+        tell(campaign, f"Submitted {counted(len(sent), 'run')}.")
     if len(sent) < len(jobs) and not (quiet or sender.outdated):
         logger.warning(
             "%s did not go in: the queue's limit is reached, or another command sent them. "
@@ -92,7 +91,7 @@ def carry_out(
     return {job.run.id for job in sent}, sender.outdated
 
 
-def explain(decisions: list[Decision], *, dry_run: bool = False) -> None:
+def explain(campaign: Campaign, decisions: list[Decision], *, dry_run: bool = False) -> None:
     """Say what is done and why, once for all the runs that it holds for."""
     alike: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for each in decisions:
@@ -100,6 +99,11 @@ def explain(decisions: list[Decision], *, dry_run: bool = False) -> None:
             verb = "Leaving" if not each.retried else "Would send" if dry_run else "Sending"
             alike[verb, each.cause or each.state, each.reason].append(each.run)
     for (verb, why, reason), runs in alike.items():
-        logger.info(
-            "%s %s (%s)%s", verb, listing(runs, most=4), why, f": {reason}" if reason else ""
-        )
+        heading = f"{verb} {listing(runs, most=4)} ({why})"
+        tell(campaign, f"{heading}: {reason}" if reason else heading)
+
+
+def tell(campaign: Campaign, news: str) -> None:
+    """Say what becomes of a campaign's runs. Whoever asks for a check does not know it as one."""
+    if campaign.kind != "check":
+        logger.info("%s", news)

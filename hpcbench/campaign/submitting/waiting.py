@@ -50,7 +50,10 @@ def keep_trying(campaign: Campaign, request: Request, cancels: CancelWatch) -> S
         considered = ours - unknown - cancelled - (left if live else set())
         decider = Decider(status, Request(considered, overrides=lasting, counts_attempts=True))
         decisions = decider.decisions()
-        explain([each for each in decisions if (each.run, runs[each.run].attempt) not in explained])
+        explain(
+            campaign,
+            [each for each in decisions if (each.run, runs[each.run].attempt) not in explained],
+        )
         explained |= {(each.run, runs[each.run].attempt) for each in decisions}
         left |= {each.run for each in decisions if not each.retried}
         retried = any(each.retried for each in decisions)

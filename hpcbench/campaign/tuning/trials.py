@@ -17,13 +17,12 @@ from hpcbench.files import write_atomic, write_once
 from hpcbench.launch.allocation import Allocation
 from hpcbench.launch.attempt import Ending, RunningAttempt
 from hpcbench.launch.conductor import conduct
-from hpcbench.launch.supervisor import run_program
 from hpcbench.redaction import redact
 from hpcbench.slurm.planning import make_job
 from hpcbench.spec import Spec
 from hpcbench.spec.validation import changed
 from hpcbench.store.attempt_files import CANCELLED, LAUNCH_LOG, Ended, Started, StopReason
-from hpcbench.store.folder import Attempt, Campaign
+from hpcbench.store.folder import Attempt
 from hpcbench.store.job import JOB, RESULT, Job, report_progress
 from hpcbench.store.result import Result
 from hpcbench.store.stored import stored_json
@@ -42,16 +41,13 @@ _OUTSIDE_TENSORS_BYTES = 2**30
 """An allowance for what the GPU's context and libraries take."""
 
 
-def is_tuning(campaign: Campaign) -> bool:
-    return (campaign.folder / TuningPlan.FILE).exists()
-
-
 def run_search(attempt: RunningAttempt) -> Ending:
     """The work of the attempt that holds a search. Its result is the best trial's."""
     job, folder = attempt.job, attempt.folder
     plan = TuningPlan.read(folder.parents[2])
     if plan is None or plan.run != job.run.id:
-        return run_program(attempt)
+        problem = f"the campaign's {TuningPlan.FILE} does not say what to search in {job.run.id}"
+        return Ending(1, "lost", f"{problem}; run `hpcbench tune` to restore it")
     allocation = replace(attempt.allocation, shared=True)
     runner = _Runner(folder, job, plan, allocation, attempt.since, attempt.interrupted)
     try:

@@ -1,0 +1,107 @@
+"""The one place that knows what older releases wrote.
+
+Records are brought up to date as they are read. A campaign's files are never rewritten.
+"""
+
+import hashlib
+import re
+import shlex
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from hpcbench.files import read_record
+from hpcbench.findings import Finding
+from hpcbench.spec.output import Output
+from hpcbench.spec.slurm import Slurm
+from hpcbench.spec.values import Section
+from hpcbench.spec.workload import Workload
+from hpcbench.store.attempt_files import LAUNCH_LOG, MEMORY_KILL, read_ends
+
+if TYPE_CHECKING:
+    from hpcbench.store.folder import Kind, Manifest
+    from hpcbench.store.result import Result
+    from hpcbench.store.submissions import Intent
+
+UNFINISHED = "unfinished"
+"""The check that fails the result of a program that was stopped."""
+_STEP_KILLED = re.compile(rf"STEP \S+ ON \S+ CANCELLED AT [^*\n]*[^* \n]|{MEMORY_KILL}")
+
+
+def upgrade_manifest(manifest: "Manifest", folder: Path) -> "Manifest":
+    """A campaign's first manifest, with its kind and an id of its own."""
+    if "kind" not in manifest.model_fields_set:
+        manifest = manifest.model_copy(update={"kind": _kind_of(folder)})
+    if "." not in manifest.id:
+        manifest = manifest.model_copy(update={"id": _derived_id(manifest, folder)})
+    return manifest
+
+
+def upgrade_result(result: "Result", folder: Path) -> "Result":
+    """The result that an attempt's folder holds, judged as it would be today."""
+    # Findings had no severity, and would be read as warnings.
+    invalid = [replace(finding, severity="error") for finding in result.invalid]
+    # 0.1.0 timed any program that exited with 0, as one may do when it is told to stop.
+    if result.timing != "recorder" and result.versions.get("hpcbench") == "0.1.0":
+        kill = _STEP_KILLED.search(read_ends(folder / LAUNCH_LOG))
+        if kill:
+            message = f"SLURM stopped the program: {kill[0]}"
+            invalid.append(Finding(UNFINISHED, message, severity="error"))
+    return result.model_copy(update={"invalid": invalid}) if invalid else result
+
+
+def upgrade_intent(intent: "Intent", batch_script: Path, slurm: Slurm) -> "Intent":
+    """0.1.0 recorded neither the GPUs that a job held, nor where it was submitted from."""
+    if intent.held_gpus is None and intent.resources:
+        intent = intent.model_copy(update={"held_gpus": slurm.held_gpus(intent.resources.gpus)})
+    if intent.folder is None:
+        with suppress(OSError, ValueError, IndexError):
+            last_line = batch_script.read_text().strip().splitlines()[-1]
+            intent = intent.model_copy(update={"folder": shlex.split(last_line)[-1]})
+    return intent
+
+
+def presumed_stated_keys(record: BaseModel) -> list[str]:
+    """For a record that does not list the keys that were set, those to keep at their default.
+
+    Other keys could imply another value for these, as a `command` does for `timing`.
+    """
+    keys = []
+    for name, section in record:
+        if isinstance(section, Section):
+            keys += [f"{name}.{key}" for key in presumed_stated_keys(section)]
+    if isinstance(record, Workload) and record.command:
+        keys.append("timing")
+    if isinstance(record, Workload) and "model_type" in record.config:
+        keys.append("model")
+    if isinstance(record, Output):  # its preset
+        keys += Output.model_fields
+    return keys
+
+
+def former_id(campaign_id: str) -> str:
+    """The id under which 0.1.0 exported a campaign's runs: its name alone."""
+    return campaign_id.partition(".")[0]
+
+
+def _kind_of(folder: Path) -> "Kind":
+    """Before it was stored, the kind showed in a file, or in where the folder was put."""
+    folder = folder.resolve()
+    if (folder / "tuning.json").exists():
+        return "tune"
+    if folder.parent.name == "smoke" and folder.name.isdigit():
+        return "smoke"
+    if folder.parent.name == "smoke" and re.fullmatch(r"check-\d+", folder.name):
+        return "check"
+    return "benchmark"
+
+
+def _derived_id(manifest: "Manifest", folder: Path) -> str:
+    """0.1.0 stored only the name. The first submission's name is random, and stays as it is."""
+    first_run = [run.id for run in manifest.runs[:1]]
+    first_job = read_record(folder.joinpath("runs", *first_run, "attempt-1", "job.json")) or {}
+    facts = (manifest.created, manifest.workdir, first_job.get("submission"))
+    return f"{manifest.id}.{hashlib.sha256(repr(facts).encode()).hexdigest()[:12]}"
