@@ -12,9 +12,8 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
+from hpcbench.cluster.kit.topology import cpu_list, slurm_job_id
 from hpcbench.launch.cores import Granted
-from hpcbench.launch.torchrun import cpu_list
-from hpcbench.probe.sensors.host import slurm_job_id
 from hpcbench.slurm import client
 from hpcbench.store.job import Job
 

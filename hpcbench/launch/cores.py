@@ -1,15 +1,23 @@
-"""Keeping a node's processes to the cores that were asked for. Runs in the node's launcher."""
+"""Keeping a node's processes to the cores that were asked for, and each rank to its own.
 
+The node's launcher and torchrun use this, so it needs only the standard library, from Python 3.9.
+"""
+
+from __future__ import annotations
+
+import json
 import os
+import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import TypedDict
 
-import psutil
+from hpcbench.cluster.kit.topology import Core, affinity, cpus_near_gpu, machine_cores
+from hpcbench.findings import Finding
 
-Core = tuple[int, ...]
-"""A physical core, as the numbers of its hardware threads."""
+_LOAD_WINDOW_S = 0.1
 
 
 class Granted(TypedDict):
@@ -26,17 +34,19 @@ def keep_to_cores(count: int, granted: Granted | None, node: int, *, narrow: boo
 
     Returns the number of physical cores if hyperthreads have to stand in for the rest.
     """
-    if not hasattr(os, "sched_setaffinity"):
+    allowed = affinity()
+    if not allowed:  # macOS cannot bind
         return None
-    machine = physical_cores()
-    cores = own_cores(machine, os.sched_getaffinity(0), granted)
-    if narrow and len(cores) > count and not (granted and granted["of"] == len(machine)):
+    machine = machine_cores()
+    cores = own_cores(machine, set(allowed), granted)
+    slurm_chose = granted and granted["of"] == len(machine)
+    if narrow and len(cores) > count and not slurm_chose:
         # Nothing says which cores are this job's, so take idle ones. SLURM's nodes can be parts of
         # one machine, and each then starts its search elsewhere.
-        load = dict(enumerate(psutil.cpu_percent(0.1, percpu=True)))
+        busy = busy_cpus()
         first = node * count % len(cores)
         cores = cores[first:] + cores[:first]
-        cores.sort(key=lambda core: any(load.get(cpu, 0) > 50 for cpu in core))
+        cores.sort(key=lambda core: not busy.isdisjoint(core))
     cpus = one_thread_a_core(cores, count if narrow else max(count, len(cores)))
     os.sched_setaffinity(0, cpus)
     if granted and granted["threads_per_core"] > 1 and len(granted["cores"]) < count:
@@ -61,13 +71,61 @@ def one_thread_a_core(cores: Sequence[Core], count: int) -> list[int]:
     return [core[turn] for turn in turns for core in cores if turn < len(core)][:count]
 
 
-def physical_cores(root: Path = Path("/sys/devices/system/cpu")) -> list[Core]:
-    """The machine's cores in SLURM's order, socket by socket."""
-    threads: dict[tuple[int, str], list[int]] = {}
-    for folder in root.glob("cpu[0-9]*/topology"):
-        with suppress(OSError, ValueError):
-            socket = int((folder / "physical_package_id").read_text())
-            siblings = (folder / "thread_siblings_list").read_text()
-            threads.setdefault((socket, siblings), []).append(int(folder.parent.name[3:]))
-    cores = sorted((socket, tuple(sorted(cpus))) for (socket, _), cpus in threads.items())
-    return [core for _, core in cores]
+def busy_cpus() -> set[int]:
+    """Those that work for over half of the next moment."""
+    before = _cpu_ticks()
+    time.sleep(_LOAD_WINDOW_S)
+    busy = set()
+    for cpu, (working, idle) in _cpu_ticks().items():
+        working_before, idle_before = before.get(cpu, (working, idle))
+        if working - working_before > idle - idle_before:
+            busy.add(cpu)
+    return busy
+
+
+def _cpu_ticks() -> dict[int, tuple[int, int]]:
+    """The clock ticks for which each CPU has worked, and has been idle or waited for a disk."""
+    ticks = {}
+    with suppress(OSError):
+        for line in Path("/proc/stat").read_text().splitlines():
+            name, *columns = line.split()
+            if name.startswith("cpu") and name != "cpu":
+                user, nice, system, idle, iowait, *rest = map(int, columns[:8])
+                ticks[int(name[3:])] = user + nice + system + sum(rest), idle + iowait
+    return ticks
+
+
+def cores_by_rank(ranks: int, count: int, device: str) -> tuple[list[list[int]], Finding | None]:
+    """`count` of this process's CPUs for each local rank, and a warning if some are far off.
+
+    torchrun's `--numa-binding` would give a rank a whole domain, and raise if the job has none.
+    """
+    near = [set(cpus_near_gpu(rank) if device == "cuda" else ()) for rank in range(ranks)]
+    shares = share_cores(affinity(), near, count)
+    far = [str(rank) for rank in range(ranks) if near[rank] and not near[rank] >= set(shares[rank])]
+    if not far:
+        return shares, None
+    message = f"the job has too few cores near the GPUs of local ranks {', '.join(far)}"
+    remedy = "ask for whole nodes with slurm.options.exclusive, or for fewer cpus_per_gpu"
+    return shares, Finding("binding", message, remedy)
+
+
+def share_cores(allowed: list[int], near: list[set[int]], count: int) -> list[list[int]]:
+    """`count` CPUs for each rank, first those `near` its GPU. With too few, ranks share."""
+    if len(allowed) < len(near):
+        return [[allowed[rank % len(allowed)]] for rank in range(len(near))]
+    count = min(count, len(allowed) // len(near))
+    free = list(allowed)
+    shares: list[list[int]] = [[] for _ in near]
+    anywhere = [set(allowed)] * len(near)
+    for wanted in (near, anywhere):
+        for rank, share in enumerate(shares):
+            share += [cpu for cpu in free if cpu in wanted[rank]][: count - len(share)]
+            free = [cpu for cpu in free if cpu not in share]
+    return shares
+
+
+def add_warning(path: Path, warning: Finding) -> None:
+    """Append to an attempt's `warnings.jsonl`."""
+    with path.open("a", encoding="utf-8") as warnings:
+        print(json.dumps(asdict(warning)), file=warnings)

@@ -3,8 +3,10 @@
 It reads the JSON of `command_line.node_input` from its standard input, since any user of a node can
 read command lines. Its standard output is a `NodeEnd` record, and its standard error goes to
 `launch.log`. The program writes to `node-<rank>.log`. It may run in an image's Python, so it needs
-only the standard library and psutil.
+only the standard library, from Python 3.9.
 """
+
+from __future__ import annotations
 
 import errno
 import json
@@ -22,8 +24,10 @@ from typing import Any
 
 from hpcbench.cluster.kit.network import TrafficMeter
 from hpcbench.cluster.kit.reachability import Probe
+from hpcbench.findings import Finding
 from hpcbench.launch import processes
-from hpcbench.launch.cores import keep_to_cores
+from hpcbench.launch.cores import add_warning, keep_to_cores
+from hpcbench.text import counted
 
 NODE_RANK = "\0node rank\0"
 """Stands for this node's rank in the command and its environment."""
@@ -37,8 +41,7 @@ _POLL_S = 0.25
 
 
 def main() -> None:
-    # A conductor of 0.1.0, running while hpcbench is upgraded, gives an argument with fewer keys.
-    launch = json.loads(sys.argv[1] if sys.argv[1:] else sys.stdin.readline())
+    launch = json.loads(sys.stdin.readline())
     try:
         sys.exit(_run(launch))
     except OSError as error:
@@ -50,9 +53,9 @@ def main() -> None:
 def _run(launch: dict[str, Any]) -> int:
     hosts = launch["hosts"]
     rank = hosts.index(os.environ.get("SLURMD_NODENAME", "")) if len(hosts) > 1 else 0
-    signals = processes.catch_stop_signals(launch.get("signal"), lambda: _note_stop(launch))
+    signals = processes.catch_stop_signals(launch["signal"], lambda: _note_stop(launch))
     _keep_to_cores(launch, rank)
-    probe = Probe(launch.get("routes", ()), launch.get("port", 0), launch["mark"], hosts, rank)
+    probe = Probe(launch["routes"], launch["port"], launch["mark"], hosts, rank)
     probe.start()
     parent, oom_kills = os.getppid(), processes.oom_kills()
 
@@ -61,7 +64,7 @@ def _run(launch: dict[str, Any]) -> int:
         return bool(signals or unreachable or os.getppid() != parent)
 
     end = _run_program(launch, rank, must_stop)
-    if end["status"] == 0 and launch.get("slurm"):
+    if end["status"] == 0 and launch["slurm"]:
         # SLURM signals a step's processes one by one, so the program may have had its signal first.
         time.sleep(_POLL_S)
     while end["status"] and probe.is_alive() and not signals:  # it may yet explain the failure
@@ -72,7 +75,7 @@ def _run(launch: dict[str, Any]) -> int:
     if end["status"] and probe.problem:
         end |= {"cause": "network", "message": probe.problem, "advice": probe.advice}
     end |= {"node": rank, "oom_kills": processes.oom_kills() - oom_kills}
-    # A conductor of 0.1.0 takes the time from this line.
+    # For whoever reads the log; the conductor reads only the record.
     line = f"node {rank} ({hosts[rank]}) ended with status {end['status']}"
     reason = f": {end['message']}" if "message" in end else ""
     sys.stderr.write(f"hpcbench: {line} after {end['elapsed_s']:.3f} s{reason}\n")
@@ -119,33 +122,44 @@ def _run_program(
 
 def _environment(launch: dict[str, Any], rank: int, mark: str) -> dict[str, str]:
     own = {key: text.replace(NODE_RANK, str(rank)) for key, text in launch["env"].items()}
-    environment = {**launch.get("unless_set", {}), **os.environ, **own, processes.MARK: mark}
-    if kept := [name for name in launch.get("over_image", ()) if name in environment]:
-        environment[EXPORTS] = shlex.join(["export", *(f"{n}={environment[n]}" for n in kept)])
+    environment = {**launch["unless_set"], **os.environ, **own, processes.MARK: mark}
+    folder = launch.get("python_path")
+    if launch["over_image"]:
+        environment[EXPORTS] = _exports(launch["over_image"], environment, folder)
+    elif folder:
+        inherited = environment.get("PYTHONPATH")
+        # An empty entry would stand for the working folder.
+        environment["PYTHONPATH"] = f"{folder}{os.pathsep}{inherited}" if inherited else folder
     return environment
+
+
+def _exports(names: list[str], environment: dict[str, str], python_path: str | None) -> str:
+    """An image's own PYTHONPATH is known only inside it, so the shell there extends it."""
+    assignments = [f"{name}={environment[name]}" for name in names if name in environment]
+    command = shlex.join(["export", *assignments])
+    if python_path:
+        command += f'; export PYTHONPATH={shlex.quote(python_path)}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+    return command
 
 
 def _note_stop(launch: dict[str, Any]) -> None:
     """Tell the Recorder, at once, that a loop which ends from now on was cut short."""
-    with suppress(KeyError, OSError):
+    with suppress(OSError):
         Path(launch["stopped_file"]).touch()
 
 
 def _keep_to_cores(launch: dict[str, Any], rank: int) -> None:
-    if launch.get("cores"):
-        os.sched_setaffinity(0, launch["cores"])
-    if launch.get("bind", "none") == "none":
+    if launch["bind"] == "none":
         return
     name, count = launch["hosts"][rank], launch["cpus"]
     cores = keep_to_cores(count, launch["granted"].get(name), rank, narrow=launch["bind"] == "auto")
     if cores and rank == 0:
         message = (
-            f"the {count} CPUs on {name} are hyperthreads of {cores} physical "
-            f"{'core' if cores == 1 else 'cores'}, so cpus_per_gpu does not count cores"
+            f"the {count} CPUs on {name} are hyperthreads of {counted(cores, 'physical core')}, "
+            "so cpus_per_gpu does not count cores"
         )
-        remedy = "; set slurm.physical_cores to true" if launch["slurm"] else ""
-        with Path(launch["warnings_file"]).open("a") as warnings:
-            print(json.dumps({"check": "hyperthreads", "message": message + remedy}), file=warnings)
+        remedy = "set slurm.physical_cores to true" if launch["slurm"] else ""
+        add_warning(Path(launch["warnings_file"]), Finding("hyperthreads", message, remedy))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """torchrun, with its store kept to loopback on one node, a prompt stop, and binding of ranks.
 
-It takes torchrun's arguments. It is started by its path in the ranks' Python, which may be older
-and lack hpcbench, so it uses only torch and the standard library.
+It takes torchrun's arguments. It is started by its path in the ranks' Python, so it needs only
+torch and the standard library, from Python 3.9.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 BIND_VARIABLE = "HPCBENCH_BIND_CORES"
@@ -76,51 +77,17 @@ def _kill_survivors_promptly() -> None:
 
 
 def _bind(ranks: int, count: int, *, warn: bool) -> None:
-    """torchrun's `--numa-binding` gives a rank a whole domain, and raises if the job has none."""
-    near = [_near_gpu(rank) for rank in range(ranks)]
-    shares = share_cores(sorted(os.sched_getaffinity(0)), near, count)
+    """Choose each rank's cores, which it takes as it starts."""
+    if "hpcbench" not in sys.modules:
+        # This Python may have no hpcbench, or another release.
+        package = sys.modules["hpcbench"] = ModuleType("hpcbench")
+        package.__path__ = [str(Path(__file__).parents[1])]
+    from hpcbench.launch.cores import add_warning, cores_by_rank
+
+    shares, warning = cores_by_rank(ranks, count, os.environ.get("HPCBENCH_DEVICE", ""))
     os.environ["HPCBENCH_RANK_CORES"] = json.dumps(shares)
-    far = [rank for rank in range(ranks) if near[rank] and not near[rank] >= set(shares[rank])]
-    if far and warn:
-        message = (
-            f"the job has too few cores near the GPUs of local ranks {', '.join(map(str, far))}; "
-            "ask for whole nodes with slurm.options.exclusive, or for fewer cpus_per_gpu"
-        )
-        with Path(os.environ["HPCBENCH_ATTEMPT"], "warnings.jsonl").open("a") as warnings:
-            print(json.dumps({"check": "binding", "message": message}), file=warnings)
-
-
-def share_cores(allowed: list[int], near: list[set[int]], count: int) -> list[list[int]]:
-    """`count` CPUs for each rank, first those `near` its GPU. With too few, ranks share."""
-    if len(allowed) < len(near):
-        return [[allowed[rank % len(allowed)]] for rank in range(len(near))]
-    count = min(count, len(allowed) // len(near))
-    free = list(allowed)
-    shares: list[list[int]] = [[] for _ in near]
-    for wanted in (near, [set(allowed)] * len(near)):
-        for rank, share in enumerate(shares):
-            share += [cpu for cpu in free if cpu in wanted[rank]][: count - len(share)]
-            free = [cpu for cpu in free if cpu not in share]
-    return shares
-
-
-def _near_gpu(index: int) -> set[int]:
-    """The CPUs on the GPU's side of the machine; none if that is not known."""
-    import torch
-
-    if os.environ.get("HPCBENCH_DEVICE") != "cuda" or index >= torch.cuda.device_count():
-        return set()
-    with suppress(AttributeError, OSError, RuntimeError, ValueError):
-        gpu: Any = torch.cuda.get_device_properties(index)
-        address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-        return set(cpu_list(Path("/sys/bus/pci/devices", address, "local_cpulist").read_text()))
-    return set()
-
-
-def cpu_list(text: str) -> list[int]:
-    """The numbers in a list such as `0-3,8`."""
-    ends = [part.split("-") for part in text.strip().split(",")]
-    return [cpu for each in ends for cpu in range(int(each[0]), int(each[-1]) + 1)]
+    if warning and warn:
+        add_warning(Path(os.environ["HPCBENCH_ATTEMPT"], "warnings.jsonl"), warning)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,13 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcbench.cluster.kit.topology import machine_cores
 from hpcbench.errors import HpcbenchError
-from hpcbench.launch.cores import one_thread_a_core, own_cores, physical_cores
-from hpcbench.launch.torchrun import share_cores
+from hpcbench.launch import cores
+from hpcbench.launch.cores import busy_cpus, one_thread_a_core, own_cores, share_cores
+from hpcbench.store.attempt_files import WARNINGS, launch_warnings
 from support.campaigns import Bench
 from support.cluster import Cluster
 
-needs_two_cores = pytest.mark.skipif(len(physical_cores()) < 2, reason="needs two cores")
+needs_two_cores = pytest.mark.skipif(len(machine_cores()) < 2, reason="needs two cores")
 SHOW = "import os; print(sorted(os.sched_getaffinity(0)))"
 SHOWS_CPUS = {"command": [sys.executable, "-S", "-c", SHOW], "device": "cpu"}
 HYPERTHREADED = [(core, core + 4) for core in range(4)]
@@ -25,13 +28,16 @@ def cpus(bench):
     return [json.loads(log.read_text()) for log in sorted(bench.folder.rglob("node-0.log"))]
 
 
-def test_cores_are_read_socket_by_socket(tmp_path):
-    for cpu in range(8):
-        folder = tmp_path / f"cpu{cpu}" / "topology"
-        folder.mkdir(parents=True)
-        (folder / "physical_package_id").write_text(f"{cpu % 2}\n")
-        (folder / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
-    assert physical_cores(tmp_path) == [(0, 4), (2, 6), (1, 5), (3, 7)]
+@needs_two_cores
+def test_a_cpu_that_works_is_busy():
+    cpu = max(os.sched_getaffinity(0))
+    spin = f"import os; os.sched_setaffinity(0, [{cpu}]); print(flush=True)\nwhile True: pass"
+    with subprocess.Popen([sys.executable, "-S", "-c", spin], stdout=subprocess.PIPE) as worker:
+        try:
+            worker.stdout.readline()
+            assert cpu in busy_cpus()
+        finally:
+            worker.kill()
 
 
 @pytest.mark.parametrize(
@@ -53,6 +59,17 @@ def test_ranks_get_cores_near_their_gpus_where_the_job_has_any():
     near = [{4, 5, 6, 7}, {0, 1, 2, 3}]
     assert share_cores(list(range(8)), near, 2) == [[4, 5], [0, 1]]
     assert share_cores([0, 1, 2, 3], near, 2) == [[2, 3], [0, 1]]
+
+
+def test_ranks_that_are_far_from_their_gpus_are_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setattr(cores, "affinity", lambda: [0, 1, 2, 3])
+    monkeypatch.setattr(cores, "cpus_near_gpu", [[4, 5, 6, 7], [0, 1, 2, 3]].__getitem__)
+    assert cores.cores_by_rank(2, 2, "cpu") == ([[0, 1], [2, 3]], None)
+    shares, warning = cores.cores_by_rank(2, 2, "cuda")
+    assert shares == [[2, 3], [0, 1]]
+    assert warning.message.endswith("near the GPUs of local ranks 0")
+    cores.add_warning(tmp_path / WARNINGS, warning)
+    assert launch_warnings(tmp_path) == [warning]
 
 
 @given(
