@@ -1,16 +1,18 @@
-"""`plan`: expand and check a spec, and say what it can cost. Nothing is written or queued."""
+"""`plan`, and the planning that every command which sends jobs shares. Nothing is written here."""
 
-import logging
 import os
 import re
-from dataclasses import dataclass, field
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from hpcbench.campaign.submitting import plan_findings
 from hpcbench.errors import InputError, SettingError
-from hpcbench.redaction import credentials
+from hpcbench.findings import Finding
 from hpcbench.slurm import batch_script
-from hpcbench.slurm.limits import Limits, limits_from, partitions_for, with_live_billing
+from hpcbench.slurm.limits import Limits, limits_from, with_live_billing
 from hpcbench.slurm.planning import Array, check_budget, make_arrays, make_jobs
 from hpcbench.slurm.preflight import check_environment, check_limits
 from hpcbench.slurm.survey import Survey, take_survey
@@ -18,15 +20,14 @@ from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand
 from hpcbench.spec.loading import as_spec
 from hpcbench.spec.run import Run, vary_key
+from hpcbench.spec.slurm import Slurm
+from hpcbench.spec.stated import stated_keys
 from hpcbench.store.job import Job
-from hpcbench.store.program import program_warnings
-from hpcbench.text import counted
 from hpcbench.workloads.compatibility import check_workload
-
-logger = logging.getLogger(__name__)
 
 ON_SLURM = "cuda"
 """What `device: auto` means on SLURM. A job that finds no GPU fails, rather than measure a CPU."""
+_SURVEY_LIFE_S = 600
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Plan:
     jobs: list[Job] = field(repr=False)
     arrays: list[Array] = field(repr=False)
     limits: Limits = field(repr=False)
+    findings: list[Finding]
+    """What is doubtful about it. Whatever cannot work is an error instead."""
 
     @property
     def runs(self) -> list[Run]:
@@ -74,67 +77,116 @@ class Plan:
                 "unit": self.spec.slurm.billing.unit,
                 "max": sum(array.billed for array in self.arrays),
             },
+            "findings": [asdict(finding) for finding in self.findings],
         }
+
+
+class Planner:
+    """Turns one command's runs into jobs and arrays. It surveys the cluster once, when needed."""
+
+    def __init__(self, slurm: Slurm, *, local: bool = False) -> None:
+        self.local = local
+        self._cluster = slurm.cluster
+        self._survey: Survey | None = None
+        self._surveyed = 0.0
+        self._limits: dict[str, Limits] = {}
+        self._first_jobs: dict[tuple[object, ...], dict[str, Job]] = {}
+
+    @property
+    def survey(self) -> Survey:
+        """Empty for local runs, and where SLURM does not answer."""
+        if self._survey is None:
+            self._survey = Survey() if self.local else take_survey(self._cluster)
+            self._surveyed = time.monotonic()
+        return self._survey
+
+    def forget_stale_survey(self) -> None:
+        """For a command that waits, perhaps for days: limits change, and a silent SLURM returns."""
+        is_old = time.monotonic() - self._surveyed > _SURVEY_LIFE_S
+        if self._survey and (is_old or not self._survey.partitions):
+            self._survey = None
+            self._limits.clear()
+
+    def limits(self, slurm: Slurm) -> Limits:
+        key = slurm.model_dump_json()
+        if key not in self._limits:
+            self._limits[key] = Limits() if self.local else limits_from(slurm, self.survey)
+        return self._limits[key]
+
+    def plan(self, spec: Spec, runs: Sequence[Run], auto_device: str) -> Plan:
+        """The plan for a spec's runs. Raises `SettingError` for one that cannot work.
+
+        Its spec has what the cluster shows of its billing, and is the one to record.
+        """
+        spec = spec.model_copy(update={"slurm": with_live_billing(spec.slurm, self.survey)})
+        jobs = self.first_jobs(spec, runs, auto_device)
+        for job in one_per_variant(jobs):
+            self.check_workload(job)
+        findings = list(plan_findings.of_spec(spec, jobs))
+        if self.local:
+            if spec.slurm.container and spec.slurm.container.runtime == "pyxis":
+                problem = "Pyxis needs SLURM; it cannot run --local"
+                raise SettingError("slurm.container.runtime", problem)
+            findings += plan_findings.of_this_machine(spec)
+            return Plan(spec, jobs, [], Limits(), findings)
+        if self._cluster and not self.survey.config and take_survey().config:
+            raise SettingError(
+                "slurm.cluster",
+                f"{self._cluster} does not answer; `sacctmgr show cluster` lists the clusters",
+            )
+        findings += plan_findings.of_cluster(spec.slurm, self.survey)
+        return Plan(spec, jobs, self.arrays(spec, jobs), self.limits(spec.slurm), findings)
+
+    def first_jobs(self, spec: Spec, runs: Sequence[Run], auto_device: str) -> list[Job]:
+        """The first attempt at each run. It is made once, unless the campaign's spec changes."""
+        key = (spec.model_dump_json(), frozenset(stated_keys(spec)), auto_device)
+        made = self._first_jobs.setdefault(key, {})
+        for job in make_jobs(spec, [run for run in runs if run.id not in made], auto_device):
+            made[job.run.id] = job
+        return [made[run.id] for run in runs]
+
+    def check_workload(self, job: Job) -> None:
+        check_workload(job.workload, None if self.local else job.slurm)
+
+    def arrays(self, spec: Spec, jobs: Sequence[Job], committed: float = 0) -> list[Array]:
+        """The jobs as arrays. Raises `SettingError` if they pass a limit or the spec's budget.
+
+        `committed` is the GPU-hours that are spent or queued already.
+        """
+        arrays = make_arrays(jobs, self.limits(jobs[0].slurm).max_time_s)
+        for array in arrays:
+            # `resubmit --set` may have moved some jobs to another partition.
+            own_spec = spec.model_copy(update={"slurm": array.slurm})
+            check_limits(own_spec, [array.resources], self.limits(array.slurm))
+        check_budget(spec, sum(array.held_gpu_hours for array in arrays), committed)
+        return arrays
 
 
 def plan(spec: Spec | str | os.PathLike[str]) -> Plan:
     """Expand and check a spec for SLURM. Raises `InputError` for one that cannot work."""
     spec = with_site_variables(as_spec(spec))
+    planner = Planner(spec.slurm)
     with spec.locating():
-        planned = make_plan(spec, expand(spec), ON_SLURM, local=False)
+        planned = planner.plan(spec, expand(spec), ON_SLURM)
         try:
-            check_surroundings(planned, default_folder(spec))
+            findings = check_surroundings(planned, default_folder(spec))
         except SettingError as error:
             # Where no cluster answers, the jobs will not run in this environment.
-            if take_survey(spec.slurm.cluster).partitions:
+            if planner.survey.partitions:
                 raise
-            logger.warning("Before submitting from here: %s", error)
-        _warn_of_gpu_memory(planned)
+            findings = [Finding("environment", f"Before submitting from here: {error}")]
+        findings += plan_findings.of_gpu_memory(planned.spec, planned.runs)
+    planned = replace(planned, findings=planned.findings + findings)
+    plan_findings.log_findings(planned.findings)
     return planned
 
 
-def make_plan(spec: Spec, runs: list[Run], auto_device: str, *, local: bool) -> Plan:
-    """The plan for these runs, within the budget and the cluster's limits.
-
-    Its spec has what the cluster shows of its billing, and is the one to record.
-    """
-    survey = Survey() if local else take_survey(spec.slurm.cluster)
-    spec = spec.model_copy(update={"slurm": with_live_billing(spec.slurm, survey)})
-    jobs = make_jobs(spec, runs, auto_device)
-    for job in one_per_variant(jobs):
-        check_workload(job.workload, None if local else spec.slurm)
-    for warning in program_warnings(jobs):
-        logger.warning("%s", warning)
-    if (output := spec.workload.output) and output.unit_warning:
-        logger.warning("%s", output.unit_warning)
-    if keys := dict(credentials(spec.model_dump(mode="json"))):
-        logger.warning(
-            "%s: this looks like a credential, and would be stored in the campaign's folder. "
-            "Export it in your shell instead; jobs inherit it.",
-            ", ".join(keys),
-        )
-    if crowded := next((job for job in jobs if job.loader_workers >= job.run.cpus_per_gpu), None):
-        shared = f"will share {counted(crowded.run.cpus_per_gpu, 'core')}"
-        workers = crowded.loader_workers
-        logger.warning(
-            "workload.loader_workers: %d workers and the rank itself %s.", workers, shared
-        )
-    if local:
-        return Plan(spec, jobs, [], Limits())
-    _check_cluster(spec, survey)
-    limits = limits_from(spec.slurm, survey)
-    planned = Plan(spec, jobs, make_arrays(jobs, limits.max_time_s), limits)
-    check_limits(spec, [array.resources for array in planned.arrays], limits)
-    check_budget(spec, sum(array.held_gpu_hours for array in planned.arrays))
-    return planned
-
-
-def check_surroundings(planned: Plan, folder: Path) -> None:
+def check_surroundings(planned: Plan, folder: Path) -> list[Finding]:
     """Refuse storage that nodes cannot see, or a torch that cannot use their GPUs."""
     devices = {job.workload.device for job in one_per_variant(planned.jobs)}
     device = "cuda" if "cuda" in devices else devices.pop()
-    for warning in check_environment(planned.spec, folder.absolute(), device=device):
-        logger.warning("%s", warning)
+    warnings = check_environment(planned.spec, folder.absolute(), device=device)
+    return plan_findings.as_findings("environment", warnings)
 
 
 def one_per_variant(jobs: list[Job]) -> list[Job]:
@@ -172,33 +224,3 @@ def exported_cluster() -> str | None:
                 )
             return name
     return None
-
-
-def _check_cluster(spec: Spec, survey: Survey) -> None:
-    slurm = spec.slurm
-    if slurm.cluster and not survey.config and take_survey().config:
-        raise SettingError(
-            "slurm.cluster",
-            f"{slurm.cluster} does not answer; `sacctmgr show cluster` lists the clusters",
-        )
-    groups = [group for each in partitions_for(slurm, survey) for group in each.groups]
-    chosen = (
-        slurm.counts_cores or "physical_cores" in slurm.model_fields_set or slurm.option("hint")
-    )
-    if groups and (threads := min(group.threads for group in groups)) > 1 and not chosen:
-        logger.warning(
-            "These nodes have %d hyperthreads a core, and grid.cpus_per_gpu counts those: %d of "
-            "them may be one core. To count cores, add --set slurm.physical_cores=true",
-            threads,
-            threads,
-        )
-
-
-def _warn_of_gpu_memory(planned: Plan) -> None:
-    spec = planned.spec
-    on_gpu = spec.workload.device in ("auto", "cuda")
-    if spec.slurm.gpu_memory and spec.workload.built_in and on_gpu:
-        from hpcbench.workloads.profiling.estimate import memory_warnings
-
-        for warning in memory_warnings(spec, planned.runs):
-            logger.warning("%s", warning)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from hpcbench.campaign.plan import Planner
 from hpcbench.campaign.submitting.decisions import Decision, Request
 from hpcbench.campaign.submitting.sending import logger as logger
 from hpcbench.campaign.submitting.sending import send_runs
@@ -41,7 +42,8 @@ def resubmit(
     named = frozenset(campaign.select(only)) if only else None
     values = parse_overrides(overrides).values
     request = Request(only=named, named=named is not None, force=force, overrides=values)
-    decisions = send_runs(campaign, request, cancels, dry_run=dry_run)
+    planner = Planner(campaign.spec.slurm, local=campaign.manifest.local)
+    decisions = send_runs(campaign, request, cancels, planner, dry_run=dry_run)
     if wait and not dry_run:
-        return Resubmission(decisions, keep_trying(campaign, request, cancels))
+        return Resubmission(decisions, keep_trying(campaign, request, cancels, planner))
     return Resubmission(decisions, read_status(Campaign.open(folder)))

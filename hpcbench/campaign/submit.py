@@ -7,14 +7,15 @@ from itertools import count
 from pathlib import Path
 
 from hpcbench.campaign import plan
+from hpcbench.campaign.plan import Plan, Planner
 from hpcbench.campaign.submitting.decisions import Request, measured_settings
 from hpcbench.campaign.submitting.job_inputs import check_enough_data, content_of, current_inputs
+from hpcbench.campaign.submitting.plan_findings import log_findings
 from hpcbench.campaign.submitting.sending import send_runs
 from hpcbench.campaign.submitting.waiting import keep_trying
 from hpcbench.campaign.tracking.run_status import Status
 from hpcbench.campaign.tracking.tracker import read_status
 from hpcbench.errors import InputError, SettingError
-from hpcbench.probe.sensors.host import affinity
 from hpcbench.redaction import redact
 from hpcbench.slurm.client import on_cluster
 from hpcbench.slurm.submitter import require_sbatch, vet
@@ -69,21 +70,29 @@ def submit(
 
 
 def start_campaign(
-    spec: Spec, folder: Path, *, kind: Kind, local: bool = False, wait: bool = False
+    spec: Spec,
+    folder: Path,
+    *,
+    kind: Kind,
+    local: bool = False,
+    wait: bool = False,
+    planner: Planner | None = None,
 ) -> Status:
     """Put the spec's runs on record in `folder`, and send those that have never been sent.
 
-    A campaign that is there already keeps its own kind.
+    A campaign that is there already keeps its own kind. A caller that has fitted the spec to the
+    cluster passes its `planner`, which saves a second survey.
     """
+    planner = planner or Planner(spec.slurm, local=local)
     require_folder(folder)
     with spec.locating():
         cancels = CancelWatch(folder)
-        campaign, runs = _open_or_start(spec, folder, kind, local=local)
+        campaign, runs = _open_or_start(spec, folder, kind, planner)
         request = Request(only=frozenset(run.id for run in runs), retry=False)
-        decisions = send_runs(campaign, request, cancels)
+        decisions = send_runs(campaign, request, cancels, planner)
         if kind == "benchmark" and not (decisions or cancels.among(run.id for run in runs)):
             logger.info("%s has all of these runs already.", folder)
-        return keep_trying(campaign, request, cancels) if wait else read_status(campaign)
+        return keep_trying(campaign, request, cancels, planner) if wait else read_status(campaign)
 
 
 def require_folder(folder: Path) -> None:
@@ -101,9 +110,10 @@ def stored_spec(campaign: Campaign, overrides: Overrides) -> Spec:
 
 
 def _open_or_start(
-    spec: Spec, folder: Path, kind: Kind, *, local: bool
+    spec: Spec, folder: Path, kind: Kind, planner: Planner
 ) -> tuple[Campaign, list[Run]]:
     """The campaign with this spec's runs on record, after every check that can refuse them."""
+    local = planner.local
     existing = Campaign.open(folder, to_run=True) if is_campaign(folder) else None
     runs = expand(spec, local=local, earlier=existing.runs if existing else ())
     if existing:
@@ -111,14 +121,10 @@ def _open_or_start(
         device, workdir = existing.manifest.auto_device, existing.manifest.workdir
     else:
         device, workdir = _local_device(spec) if local else plan.ON_SLURM, str(Path.cwd())
-    planned = plan.make_plan(spec, runs, device, local=local)
-    if local:
-        _warn_of_this_machine(spec)
-    else:
-        require_sbatch()
-        plan.check_surroundings(planned, folder)
-        with on_cluster(spec.slurm.cluster):
-            vet(planned.arrays)
+    planned = planner.plan(spec, runs, device)
+    log_findings(planned.findings)
+    if not local:
+        _check_from_here(planned, folder)
     inputs = {
         vary_key(job.run.vary): current_inputs(job, spec.cache_folder, Path(workdir))
         for job in plan.one_per_variant(planned.jobs)
@@ -144,6 +150,14 @@ def _open_or_start(
         if campaign.add(addition) and addition.runs:
             logger.info("Added %s to %s.", counted(len(addition.runs), "run"), folder)
         campaign = Campaign.open(folder)
+
+
+def _check_from_here(planned: Plan, folder: Path) -> None:
+    """Refuse jobs that could not be sent from this node, or that sbatch would not take."""
+    require_sbatch()
+    log_findings(plan.check_surroundings(planned, folder))
+    with on_cluster(planned.spec.slurm.cluster):
+        vet(planned.arrays)
 
 
 def _addition(campaign: Campaign, manifest: Manifest) -> Manifest | None:
@@ -239,17 +253,3 @@ def _local_device(spec: Spec) -> str:
         advice = "list no more, or set workload.device to cpu"
         raise SettingError("grid.gpus", f"this machine has {counted(most, 'GPU')}; {advice}")
     return device
-
-
-def _warn_of_this_machine(spec: Spec) -> None:
-    if spec.slurm.container and spec.slurm.container.runtime == "pyxis":
-        raise SettingError("slurm.container.runtime", "Pyxis needs SLURM; it cannot run --local")
-    cores = len(affinity()) or os.cpu_count()
-    needed = max(spec.grid.gpus) * max(spec.grid.cpus_per_gpu)
-    if cores and needed > cores:
-        logger.warning(
-            "The largest point asks for %d cores, and this machine has %d, which its ranks will "
-            "share. Lower grid.cpus_per_gpu, or the figures will be too low.",
-            needed,
-            cores,
-        )

@@ -1,8 +1,7 @@
 """`tune`: find the fastest settings that fit, in one job."""
 
-import logging
-import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -10,16 +9,18 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from hpcbench.campaign.plan import ON_SLURM, with_site_variables
+from hpcbench.campaign.plan import ON_SLURM, Planner, with_site_variables
 from hpcbench.campaign.submit import require_folder, start_campaign
+from hpcbench.campaign.submitting.plan_findings import log_findings
 from hpcbench.campaign.tracking.run_status import Status
 from hpcbench.campaign.tuning.search import best_trial, most_trials
 from hpcbench.campaign.tuning.tuned_spec import spec_changes
 from hpcbench.errors import InputError, SettingError, suggest
+from hpcbench.findings import Finding
 from hpcbench.nested import flatten
 from hpcbench.redaction import redact
-from hpcbench.slurm.limits import find_limits
-from hpcbench.slurm.planning import make_arrays, make_jobs
+from hpcbench.slurm.limits import with_live_billing
+from hpcbench.slurm.planning import changed_job
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand, strong_batch
 from hpcbench.spec.layout import Layout
@@ -37,9 +38,6 @@ from hpcbench.store.tuning_files import (
     TuningPlan,
 )
 from hpcbench.text import counted
-from hpcbench.workloads.compatibility import check_workload
-
-logger = logging.getLogger(__name__)
 
 MAX_OPTIONS = 30
 _TUNABLE = (
@@ -94,11 +92,13 @@ def tune(
     """
     spec = with_site_variables(as_spec(spec))
     folder = Path(out) if out is not None else Path("runs", f"{spec.name}-tune")
+    planner = Planner(spec.slurm, local=local)
     with spec.locating():
         point = _point(spec, gpus, local=local)
-        [job] = make_jobs(point, expand(point, local=local), ON_SLURM)
-        space = _search_space(point, job, local=local)
-        time = _time_for(most_trials(space), point, job, local=local)
+        [job] = planner.first_jobs(point, expand(point, local=local), ON_SLURM)
+        space = _search_space(point, job, planner)
+        time = _time_for(most_trials(space), point, job, planner)
+    log_findings(_left_out(spec))
     plan = TuningPlan(
         run=job.run.id,
         spec_values=_spec_values(spec),
@@ -110,7 +110,7 @@ def tune(
     point = point.model_copy(update={"slurm": slurm})
     plan = _record(plan, folder)
     try:
-        status = start_campaign(point, folder, kind="tune", local=local, wait=wait)
+        status = start_campaign(point, folder, kind="tune", local=local, wait=wait, planner=planner)
     except BaseException:
         if not is_campaign(folder):
             (folder / TuningPlan.FILE).unlink()
@@ -118,12 +118,8 @@ def tune(
     attempts = reversed(status.campaign.attempts(plan.run))
     log = next(filter(None, (TrialLog.read(each.folder) for each in attempts)), TrialLog())
     winner = best_trial(log.trials, plan.space.written) if log.complete else None
-    if winner and job.run.gpus > min(spec.grid.gpus) and _is_sharded(job, winner):
-        logger.warning(
-            "A sharded model needs more memory on fewer GPUs, so these settings may not fit on "
-            "%s. Use --gpus to tune there.",
-            counted(min(spec.grid.gpus), "GPU"),
-        )
+    if winner:
+        log_findings(_fit_on_fewer_gpus(spec, job, winner))
     best = spec_changes(plan, winner.settings) if winner else None
     return Tuning(status, log.trials, winner, best)
 
@@ -140,12 +136,17 @@ def _point(spec: Spec, gpus: int | None, *, local: bool) -> Spec:
         "repeats": 1,
         "vary": {},
     }
-    if varied := sorted(set(spec.grid.vary) - {MICRO_BATCH, *spec.tune}):
-        logger.warning("tune leaves out grid.vary, and takes the spec's own %s.", ", ".join(varied))
     sections = {"grid": grid, "batch": {"global_": kept}, "measure": _ONLY_THE_WINDOW}
     return spec.model_copy(
         update={name: getattr(spec, name).model_copy(update=new) for name, new in sections.items()}
     )
+
+
+def _left_out(spec: Spec) -> Iterator[Finding]:
+    varied = ", ".join(sorted(set(spec.grid.vary) - {MICRO_BATCH, *spec.tune}))
+    if varied:
+        message = f"tune leaves out grid.vary, and takes the spec's own {varied}."
+        yield Finding("vary-left-out", message)
 
 
 def _kept_batch(spec: Spec) -> int | None:
@@ -154,13 +155,13 @@ def _kept_batch(spec: Spec) -> int | None:
     return strong_batch(spec.batch, spec.grid.gpus) if is_fixed else None
 
 
-def _search_space(point: Spec, job: Job, *, local: bool) -> SearchSpace:
+def _search_space(point: Spec, job: Job, planner: Planner) -> SearchSpace:
     run, workload = job.run, job.workload
     if not workload.built_in:
         _check_program(job)
     own = flatten(workload.model_dump(mode="json"), "workload.")
-    # On this machine, what `auto` means is not known yet.
-    own |= {"workload.precision": point.workload.precision} if local else {}
+    if planner.local:  # what `auto` means on this machine is not known yet
+        own["workload.precision"] = point.workload.precision
     known = [key for key in own if key.split(".")[1] in (*_TUNABLE, "vars")]
     written: Settings = {MICRO_BATCH: run.micro_batch}
     options: dict[str, list[JsonValue]] = {}
@@ -172,17 +173,18 @@ def _search_space(point: Spec, job: Job, *, local: bool) -> SearchSpace:
         written[key], options[key] = own[key], []
         for value in values:
             option = changed(point, {key: value}, {key: point._places.get(f"tune.{key}", "tune")})
-            check_workload(option.workload.on(workload.device), None if local else point.slurm)
+            planner.check_workload(changed_job(option, run, workload.device))
             value = flatten(option.workload.model_dump(mode="json"), "workload.")[key]
             if value not in (written[key], *options[key]):
                 options[key].append(value)
     if sum(map(len, options.values())) > MAX_OPTIONS:
         raise SettingError("tune", f"is over the limit of {MAX_OPTIONS} values")
+    replicas = Layout.of(workload.parallel, run).replicas
     return SearchSpace(
         written=written,
         options=options,
-        samples_per_rank=run.global_batch // run.gpus if run.scaling == "strong" else None,
-        estimate=None if local else _estimate(point, job),
+        samples_per_rank=run.global_batch // replicas if run.scaling == "strong" else None,
+        estimate=None if planner.local else _estimate(point, job),
     )
 
 
@@ -217,15 +219,16 @@ def _estimate(point: Spec, job: Job) -> int | None:
     return suggested_micro_batch(workload, point.cache_folder, memory_mb * 2**20, shards=shards)
 
 
-def _time_for(trials: int, point: Spec, job: Job, *, local: bool) -> timedelta:
+def _time_for(trials: int, point: Spec, job: Job, planner: Planner) -> timedelta:
     """`slurm.time` for each trial, as far as the site's limit and the budget allow."""
-    one_s = job.resources.time_s
-    bounds = [float(trials * one_s)]
-    if not local:
-        bounds.append(find_limits(point.slurm).max_time_s or bounds[0])
-        if budget := point.budget.max_gpu_hours:
-            bounds.append(one_s * budget / make_arrays([job])[0].gpu_hours)
-    return timedelta(minutes=math.ceil(max(one_s, min(bounds) // 60 * 60) / 60))
+    trial_s = job.resources.time_s
+    total_s = float(trials * trial_s)
+    total_s = min(total_s, planner.limits(point.slurm).max_time_s or total_s)
+    if point.budget.max_gpu_hours and not planner.local:
+        # As the budget will count them: on whole nodes, the idle GPUs too.
+        held_gpus = with_live_billing(point.slurm, planner.survey).held_gpus(job.run.gpus)
+        total_s = min(total_s, point.budget.max_gpu_hours * 3600 / held_gpus)
+    return timedelta(minutes=max(trial_s, total_s) // 60)
 
 
 def _spec_values(spec: Spec) -> dict[str, Any]:
@@ -248,5 +251,13 @@ def _record(plan: TuningPlan, folder: Path) -> TuningPlan:
     return stored
 
 
-def _is_sharded(job: Job, trial: Trial) -> bool:
-    return trial.settings.get("workload.parallel", job.workload.parallel) != "ddp"
+def _fit_on_fewer_gpus(spec: Spec, job: Job, winner: Trial) -> Iterator[Finding]:
+    is_sharded = winner.settings.get("workload.parallel", job.workload.parallel) != "ddp"
+    fewest = min(spec.grid.gpus)
+    if is_sharded and job.run.gpus > fewest:
+        yield Finding(
+            "sharded-fit",
+            "A sharded model needs more memory on fewer GPUs, so these settings may not fit on "
+            f"{counted(fewest, 'GPU')}",
+            "use --gpus to tune there",
+        )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from hpcbench.errors import SettingError
 from hpcbench.spec import Spec
-from hpcbench.spec.grid import split_cores, variant
+from hpcbench.spec.grid import split_cores, variant, with_batch
 from hpcbench.spec.run import Run, vary_key
 from hpcbench.spec.slurm import Slurm
 from hpcbench.store.job import Job, Resources
@@ -62,11 +62,17 @@ def make_jobs(spec: Spec, runs: Iterable[Run], auto_device: str) -> list[Job]:
             variants[key] = own.model_copy(
                 update={"workload": own.workload.on(auto_device), "slurm": spec.slurm}
             )
-        jobs.append(make_job(variants[key], run))
+        jobs.append(_make_job(variants[key], run))
     return jobs
 
 
-def make_job(spec: Spec, run: Run) -> Job:
+def changed_job(spec: Spec, run: Run, auto_device: str) -> Job:
+    """The job for a run whose spec, with its `vary` values, was changed by `--set` or a trial."""
+    spec = spec.model_copy(update={"workload": spec.workload.on(auto_device)})
+    return _make_job(spec, with_batch(run, spec))
+
+
+def _make_job(spec: Spec, run: Run) -> Job:
     """A job from a spec that has the run's `vary` values applied and no `auto` device."""
     workload, slurm = spec.workload, spec.slurm
     workers, threads = split_cores(run.cpus_per_gpu, workload.device, workload.loader_workers)

@@ -13,6 +13,7 @@ from pydantic import JsonValue
 from hpcbench.errors import SettingError
 from hpcbench.redaction import redact
 from hpcbench.spec import BatchSpec, Scaling, Spec
+from hpcbench.spec.layout import Layout
 from hpcbench.spec.run import Run, vary_key
 from hpcbench.spec.validation import changed
 
@@ -34,19 +35,12 @@ def expand(spec: Spec, *, local: bool = False, earlier: Iterable[Run] = ()) -> l
     nodes = {gpus: 1 if local else nodes_for(gpus, spec.slurm.gpus_per_node) for gpus in grid.gpus}
     points: list[tuple[str, dict[str, Any]]] = []
     for label, vary in _labelled_variants(spec).items():
-        batch = variant(spec, vary).batch
-        batch = batch.model_copy(update={"global_": batch.global_ or kept.get(vary_key(vary))})
+        own = variant(spec, vary)
+        batch = _keeping(own.batch, kept.get(vary_key(vary)))
         for scaling, gpus in product(grid.scaling, sorted(grid.gpus)):
-            micro_batch, grad_accum = split_batch(batch, scaling, gpus, grid.gpus)
-            fields = {
-                "gpus": gpus,
-                "nodes": nodes[gpus],
-                "scaling": scaling,
-                "micro_batch": micro_batch,
-                "grad_accum": grad_accum,
-                "global_batch": micro_batch * grad_accum * gpus,
-                "vary": vary,
-            }
+            layout = Layout.of_size(own.workload.parallel, gpus, nodes[gpus])
+            fields = {"gpus": gpus, "nodes": nodes[gpus], "scaling": scaling, "vary": vary}
+            fields |= _batch_fields(batch, scaling, layout, grid.gpus)
             points += [
                 (f"{scaling}-g{gpus}-c{cpus}{label}", fields | {"cpus_per_gpu": cpus})
                 for cpus in sorted(grid.cpus_per_gpu)
@@ -56,6 +50,13 @@ def expand(spec: Spec, *, local: bool = False, earlier: Iterable[Run] = ()) -> l
         for repeat in range(1, grid.repeats + 1)
         for point, fields in points
     ]
+
+
+def with_batch(run: Run, spec: Spec) -> Run:
+    """The run with a changed spec's batch. Strong scaling keeps its own, unless that is set."""
+    layout = Layout.of(spec.workload.parallel, run)
+    batch = _keeping(spec.batch, run.global_batch)
+    return run.model_copy(update=_batch_fields(batch, run.scaling, layout, (run.gpus,)))
 
 
 def variant(spec: Spec, vary: Mapping[str, JsonValue]) -> Spec:
@@ -80,7 +81,8 @@ def nodes_for(gpus: int, gpus_per_node: int) -> int:
 
 def strong_batch(batch: BatchSpec, sizes: tuple[int, ...]) -> int:
     """The global batch that strong scaling keeps."""
-    return batch.global_ or batch.per_device * batch.grad_accum * max(sizes)
+    largest = Layout(dp_replicate=max(sizes))
+    return batch.global_ or largest.global_batch(batch.per_device, batch.grad_accum)
 
 
 def split_batch(
@@ -115,6 +117,22 @@ def split_cores(cpus: int, device: str, loader_workers: int | None) -> tuple[int
     if loader_workers is None:
         loader_workers = cpus // 4 if device == "cpu" else cpus - 1
     return loader_workers, max(1, cpus - loader_workers)
+
+
+def _keeping(batch: BatchSpec, global_batch: int | None) -> BatchSpec:
+    return batch.model_copy(update={"global_": batch.global_ or global_batch})
+
+
+def _batch_fields(
+    batch: BatchSpec, scaling: Scaling, layout: Layout, sizes: tuple[int, ...]
+) -> dict[str, int]:
+    """A run's batch, as the fields of `Run`."""
+    micro_batch, grad_accum = split_batch(batch, scaling, layout.replicas, sizes)
+    return {
+        "micro_batch": micro_batch,
+        "grad_accum": grad_accum,
+        "global_batch": layout.global_batch(micro_batch, grad_accum),
+    }
 
 
 def _check_size(spec: Spec) -> None:

@@ -18,8 +18,12 @@ class Layout:
     @classmethod
     def of(cls, parallel: str, run: Run) -> Self:
         """For a value of `workload.parallel`."""
-        shards = {"ddp": 1, "fsdp": run.gpus, "hsdp": run.ranks_per_node}[parallel]
-        return cls(dp_replicate=run.gpus // shards, dp_shard=shards)
+        return cls.of_size(parallel, run.gpus, run.nodes)
+
+    @classmethod
+    def of_size(cls, parallel: str, gpus: int, nodes: int) -> Self:
+        shards = {"ddp": 1, "fsdp": gpus, "hsdp": gpus // nodes}[parallel]
+        return cls(dp_replicate=gpus // shards, dp_shard=shards)
 
     @property
     def replicas(self) -> int:

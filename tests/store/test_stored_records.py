@@ -72,3 +72,10 @@ def test_the_whole_spec_of_a_grown_campaign_gives_its_runs_again(tmp_path):
     grown = Campaign.open(tmp_path)
     assert grown.id == first.id
     assert {run.id: run for run in expand(grown.whole_spec)} == {run.id: run for run in grown.runs}
+
+
+def test_what_made_an_old_result_invalid_is_an_error(old):
+    attempt = Campaign.open(old).attempt("weak-g1-c1-r1", 2)
+    found = {"check": "world-size", "message": "1 rank ran, not 2"}
+    edit(attempt.folder / "result.json", lambda values: values.update(invalid=[found]))
+    assert [finding.severity for finding in attempt.result().invalid] == ["error"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from hpcbench.campaign.plan import Planner
 from hpcbench.campaign.submitting.job_inputs import (
     content_of,
     current_inputs,
@@ -17,12 +18,10 @@ from hpcbench.campaign.tracking.run_status import RunStatus, Status
 from hpcbench.errors import InputError, SettingError
 from hpcbench.nested import flatten
 from hpcbench.redaction import redact
-from hpcbench.slurm.limits import Limits, find_limits
-from hpcbench.slurm.planning import make_job, make_jobs
+from hpcbench.slurm.planning import changed_job
 from hpcbench.spec import Spec
-from hpcbench.spec.grid import split_batch, variant
+from hpcbench.spec.grid import variant
 from hpcbench.spec.run import vary_key
-from hpcbench.spec.slurm import Slurm
 from hpcbench.spec.validation import changed
 from hpcbench.store.folder import JobInputs
 from hpcbench.store.job import JOB, Job, Resources
@@ -34,7 +33,6 @@ from hpcbench.store.program import (
 )
 from hpcbench.store.recovery import warn_missing
 from hpcbench.store.verdict import Cause, State
-from hpcbench.workloads.compatibility import check_workload
 
 _FIXED = ("name", "slurm", "slurm.cluster", "slurm.gpus_per_node")
 _MEASURED = {"workload", "batch", "measure"}
@@ -74,27 +72,21 @@ class Decision:
 class Decider:
     """Decides about a campaign's runs in turn, keeping count of the budget."""
 
-    def __init__(self, status: Status, request: Request) -> None:
-        self.status, self.campaign, self.request = status, status.campaign, request
-        self.spec = self._changed(self.campaign.spec, request.overrides)
+    def __init__(self, status: Status, request: Request, planner: Planner) -> None:
+        self.status, self.campaign = status, status.campaign
+        self.request, self.planner = request, planner
+        self.spec = _with_overrides(self.campaign.spec, request.overrides)
         budget = None if self.campaign.manifest.local else self.spec.budget.max_gpu_hours
         self.gpu_hours = (budget or math.inf) - status.committed_gpu_hours
-        self._limits: dict[tuple[object, ...], Limits] = {}
         self._inputs: dict[str, JobInputs] = {}
         self._recorded = {vary_key(each.vary): each for each in self.campaign.manifest.inputs}
         self.chosen = [each for each in status.runs if self._wants(each)]
         runs = [each.run for each in self.chosen]
-        firsts = make_jobs(self.campaign.spec, runs, self.campaign.manifest.auto_device)
+        firsts = planner.first_jobs(self.campaign.spec, runs, self.campaign.manifest.auto_device)
         self._firsts = {job.run.id: job for job in firsts}
 
     def decisions(self) -> list[Decision]:
         return [self._decide(each) for each in self.chosen]
-
-    def limits(self, slurm: Slurm) -> Limits:
-        key = (slurm.account, slurm.partition, slurm.qos)
-        if key not in self._limits:
-            self._limits[key] = Limits() if self.campaign.manifest.local else find_limits(slurm)
-        return self._limits[key]
 
     def _wants(self, status: RunStatus) -> bool:
         request = self.request
@@ -161,9 +153,8 @@ class Decider:
             measured_settings(job) != measured_settings(before)
             or job.script_sha256 != before.script_sha256
         )
-        way = remedy(
-            job, status.verdict, self.limits(job.slurm), self.gpu_hours / _held_per_gpu(job)
-        )
+        affordable = self.gpu_hours / _held_per_gpu(job)
+        way = remedy(job, status.verdict, self.planner.limits(job.slurm), affordable)
         if way.resources is None and (self.request.force or is_new or job.slurm != before.slurm):
             return Remedy(job.resources, "forced" if self.request.force else "")
         return Remedy(way.resources, "") if is_new and way.resources == job.resources else way
@@ -186,19 +177,10 @@ class Decider:
         return job, [*notes, note]
 
     def _overridden(self, first: Job, overrides: dict[str, Any]) -> Job:
-        run, manifest = first.run, self.campaign.manifest
-        spec = self._changed(variant(self.campaign.spec, run.vary), overrides)
-        spec = spec.model_copy(update={"workload": spec.workload.on(manifest.auto_device)})
-        check_workload(spec.workload, None if manifest.local else spec.slurm)
-        check_placeholders(spec.workload)
-        batch = spec.batch.model_copy(update={"global_": spec.batch.global_ or run.global_batch})
-        micro_batch, grad_accum = split_batch(batch, run.scaling, run.gpus, (run.gpus,))
-        split = {
-            "micro_batch": micro_batch,
-            "grad_accum": grad_accum,
-            "global_batch": micro_batch * grad_accum * run.gpus,
-        }
-        job = make_job(spec, run.model_copy(update=split))
+        spec = _with_overrides(variant(self.campaign.spec, first.run.vary), overrides)
+        job = changed_job(spec, first.run, self.campaign.manifest.auto_device)
+        self.planner.check_workload(job)
+        check_placeholders(job.workload)
         old, new = measured_settings(first), measured_settings(job)
         changes = {key: new.get(key) for key in sorted(old | new) if old.get(key) != new.get(key)}
         return job.model_copy(update={"overrides": overrides, "changes": changes})
@@ -229,12 +211,12 @@ class Decider:
             self._inputs[key] = current_inputs(job, self.spec.cache_folder, workdir)
         return self._inputs[key]
 
-    @staticmethod
-    def _changed(spec: Spec, overrides: Mapping[str, Any]) -> Spec:
-        for key in overrides:
-            if key.startswith("grid") or key in _FIXED:
-                raise SettingError(key, "cannot change here; edit the spec and use `submit`")
-        return changed(spec, overrides, dict.fromkeys(overrides, "--set")) if overrides else spec
+
+def _with_overrides(spec: Spec, overrides: Mapping[str, Any]) -> Spec:
+    for key in overrides:
+        if key.startswith("grid") or key in _FIXED:
+            raise SettingError(key, "cannot change here; edit the spec and use `submit`")
+    return changed(spec, overrides, dict.fromkeys(overrides, "--set")) if overrides else spec
 
 
 def measured_settings(source: Spec | Job) -> dict[str, Any]:

@@ -8,14 +8,13 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
+from hpcbench.campaign.plan import Planner
 from hpcbench.campaign.submitting.decisions import Decider, Decision, Request
 from hpcbench.campaign.submitting.work import WORK
 from hpcbench.campaign.tracking.tracker import read_status
 from hpcbench.launch.conductor import conduct_job
 from hpcbench.launch.local import run_here
 from hpcbench.slurm.client import on_cluster
-from hpcbench.slurm.planning import check_budget, make_arrays
-from hpcbench.slurm.preflight import check_limits
 from hpcbench.slurm.submitter import Sender, recover, require_sbatch, vet
 from hpcbench.store.cancellations import CancelWatch
 from hpcbench.store.folder import Campaign
@@ -25,7 +24,12 @@ logger = logging.getLogger(__name__)
 
 
 def send_runs(
-    campaign: Campaign, request: Request, cancels: CancelWatch, *, dry_run: bool = False
+    campaign: Campaign,
+    request: Request,
+    cancels: CancelWatch,
+    planner: Planner,
+    *,
+    dry_run: bool = False,
 ) -> list[Decision]:
     """Decide about the runs, say so, and submit those that get another attempt."""
     if not (dry_run or campaign.manifest.local):
@@ -37,7 +41,7 @@ def send_runs(
     final: dict[str, Decision] = {}
     while True:
         considered -= cancels.among(considered)
-        decider = Decider(read_status(campaign), replace(request, only=considered))
+        decider = Decider(read_status(campaign), replace(request, only=considered), planner)
         decisions = decider.decisions()
         explain(campaign, decisions, dry_run=dry_run)
         sent, outdated = carry_out(decider, decisions, cancels, dry_run=dry_run)
@@ -58,28 +62,25 @@ def carry_out(
     quiet: bool = False,
 ) -> tuple[set[str], bool]:
     """The runs that were sent, and whether another command has outdated the other decisions."""
-    status, campaign = decider.status, decider.campaign
+    status, campaign, planner = decider.status, decider.campaign, decider.planner
     jobs = [each.job for each in decisions if each.job]
     work = WORK[campaign.kind]
     if not jobs or campaign.manifest.local:
         if jobs and not dry_run:
             run_here(campaign, jobs, work)
         return set(), False
-    limits = decider.limits(jobs[0].slurm)
-    arrays = make_arrays(jobs, limits.max_time_s)
-    for array in arrays:
-        spec = decider.spec.model_copy(update={"slurm": array.slurm})
-        check_limits(spec, [array.resources], decider.limits(array.slurm))
-    gpu_hours, committed = sum(array.held_gpu_hours for array in arrays), status.committed_gpu_hours
-    check_budget(decider.spec, gpu_hours, committed)
+    arrays = planner.arrays(decider.spec, jobs, status.committed_gpu_hours)
     if dry_run:
         return set(), False
-    spare = max(0, (decider.spec.budget.max_gpu_hours or math.inf) - gpu_hours - committed)
+
+    budget = decider.spec.budget.max_gpu_hours or math.inf
+    taken = status.committed_gpu_hours + sum(array.held_gpu_hours for array in arrays)
     function = partial(conduct_job, work=work)
-    sender = Sender(campaign, function, cancels, spare, set(status.submissions))
+    sender = Sender(campaign, function, cancels, max(0, budget - taken), set(status.submissions))
     with on_cluster(campaign.spec.slurm.cluster):
-        # `submit` has tested the shapes of the runs that it sends.
-        sent = sender.send(vet(arrays) if decider.request.retry else arrays, limits.max_array_size)
+        if decider.request.retry:  # `submit` has tested the shapes of the runs that it sends
+            arrays = vet(arrays)
+        sent = sender.send(arrays, planner.limits(jobs[0].slurm).max_array_size)
     if sent:
         tell(campaign, f"Submitted {counted(len(sent), 'run')}.")
     if len(sent) < len(jobs) and not (quiet or sender.outdated):

@@ -91,39 +91,57 @@ def _next_size(trials: Sequence[Trial], sizes: Sequence[int], space: SearchSpace
     tried = {_size(trial.settings): trial for trial in trials}
     ceiling = min((size for size, trial in tried.items() if not fits(trial)), default=math.inf)
     untried = [size for size in sizes if size < ceiling and size not in tried]
-    working = sorted(size for size, trial in tried.items() if fits(trial))
-
-    def nearest(goal: float, above: float, below: float) -> int | None:
-        """The untried size nearest to `goal`, with powers of two preferred."""
-        between = [size for size in untried if above < size < below]
-        powers = [size for size in between if size.bit_count() == 1 and 0.5 < size / goal < 2]
-        return min(powers or between, key=lambda size: abs(math.log(size / goal)), default=None)
 
     is_first = len(trials) == 1 and trials[0].settings == space.written
     if is_first and space.estimate:
-        expected = [size for size in sizes if size <= space.estimate][-1]
+        expected = max(size for size in sizes if size <= space.estimate)
         if expected in untried:
             return expected
+    working = {size: tried[size] for size in sorted(tried) if fits(tried[size])}
     if not working:
-        return nearest(ceiling / 2 ** len(trials), 0, ceiling)
-    fastest, largest = max(working, key=lambda size: _speed(tried[size])), working[-1]
-    # Speed can dip and rise again, so the climb ends only after two sizes that gain nothing.
+        return _nearest(untried, ceiling / 2 ** len(trials), 0, ceiling)
+    fastest = max(working, key=lambda size: _speed(working[size]))
+    if ceiling == math.inf:
+        larger = _larger_size(trials, working, fastest, untried)
+        if larger:
+            return larger
+    return _size_beside(fastest, sorted(tried), untried, ceiling)
+
+
+def _larger_size(
+    trials: Sequence[Trial], working: dict[int, Trial], fastest: int, untried: Sequence[int]
+) -> int | None:
+    """The next size of the climb, while every size has fitted."""
     best = best_trial(trials, _any_size(trials[0].settings))
     assert best
-    if ceiling == math.inf and sum(size > _size(best.settings) for size in working) < 2:
-        share = tried[largest].memory_share
-        stride = 4 if share and share < _FAR_FROM_FULL and largest == fastest else 2
-        if size := nearest(largest * stride, largest, math.inf):
-            return size
-    # Then close in on the fastest, from the side with the wider gap.
-    lower = max((size for size in tried if size < fastest), default=0)
+    # Speed can dip and rise again, so the climb ends only after two sizes that gain nothing.
+    if sum(size > _size(best.settings) for size in working) >= 2:
+        return None
+    largest = max(working)
+    share = working[largest].memory_share
+    stride = 4 if share and share < _FAR_FROM_FULL and largest == fastest else 2
+    return _nearest(untried, largest * stride, largest, math.inf)
+
+
+def _size_beside(
+    fastest: int, tried: Sequence[int], untried: Sequence[int], ceiling: float
+) -> int | None:
+    """Close in on the fastest size, from the side with the wider gap."""
+    lower = max((size for size in tried if size < fastest), default=fastest / 4)
     upper = min((size for size in tried if size > fastest), default=fastest)
-    gaps = [(lower or fastest / 4, fastest), (fastest, upper)]
+    gaps = [(lower, fastest), (fastest, upper)]
     for low, high in sorted(gaps, key=lambda gap: gap[0] / gap[1]):
-        is_worth_a_trial = high / low > _NARROW_GAP or high == ceiling
-        if is_worth_a_trial and (size := nearest(math.sqrt(low * high), low, high)):
+        size = _nearest(untried, math.sqrt(low * high), low, high)
+        if size and (high / low > _NARROW_GAP or high == ceiling):
             return size
     return None
+
+
+def _nearest(sizes: Sequence[int], goal: float, above: float, below: float) -> int | None:
+    """The size between two bounds that is nearest to `goal`, with powers of two preferred."""
+    between = [size for size in sizes if above < size < below]
+    powers = [size for size in between if size.bit_count() == 1 and 0.5 < size / goal < 2]
+    return min(powers or between, key=lambda size: abs(math.log(size / goal)), default=None)
 
 
 def _is_too_large(trial: Trial) -> bool:

@@ -3,9 +3,8 @@
 import hashlib
 import shutil
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn, cast
 
@@ -14,14 +13,13 @@ from hpcbench.campaign.tuning.search import MEMORY_CAUSES, best_trial, search
 from hpcbench.campaign.tuning.tuned_spec import spec_changes, tuned_spec
 from hpcbench.errors import HpcbenchError
 from hpcbench.files import write_atomic, write_once
-from hpcbench.launch.allocation import Allocation
 from hpcbench.launch.attempt import Ending, RunningAttempt
 from hpcbench.launch.conductor import conduct
 from hpcbench.redaction import redact
-from hpcbench.slurm.planning import make_job
+from hpcbench.slurm.planning import changed_job
 from hpcbench.spec import Spec
 from hpcbench.spec.validation import changed
-from hpcbench.store.attempt_files import CANCELLED, LAUNCH_LOG, Ended, Started, StopReason
+from hpcbench.store.attempt_files import LAUNCH_LOG, Ended, Started, StopReason
 from hpcbench.store.folder import Attempt
 from hpcbench.store.job import JOB, RESULT, Job, report_progress
 from hpcbench.store.result import Result
@@ -48,8 +46,7 @@ def run_search(attempt: RunningAttempt) -> Ending:
     if plan is None or plan.run != job.run.id:
         problem = f"the campaign's {TuningPlan.FILE} does not say what to search in {job.run.id}"
         return Ending(1, "lost", f"{problem}; run `hpcbench tune` to restore it")
-    allocation = replace(attempt.allocation, shared=True)
-    runner = _Runner(folder, job, plan, allocation, attempt.since, attempt.interrupted)
+    runner = _Runner(attempt, plan)
     try:
         search(plan.space, runner.measure)
         runner.finish()
@@ -67,20 +64,15 @@ class _SearchEndedError(Exception):
     message: str = ""
 
 
-@dataclass
 class _Runner:
-    folder: Path
-    job: Job
-    plan: TuningPlan
-    allocation: Allocation
-    since: float
-    interrupted: Callable[[], bool]
-    trials: list[Trial] = field(default_factory=list)
-    longest_s: float = 0
+    """Runs the trials that a search asks for, on the nodes of the attempt that holds it."""
 
-    @property
-    def campaign(self) -> Path:
-        return self.folder.parents[2]
+    def __init__(self, holder: RunningAttempt, plan: TuningPlan) -> None:
+        self.holder, self.plan = holder, plan
+        self.job, self.folder = holder.job, holder.folder
+        self.campaign = holder.folder.parents[2]
+        self.trials: list[Trial] = []
+        self.longest_s = 0.0
 
     def measure(self, settings: Settings) -> Trial:
         """The trial of these settings: from an earlier attempt if that one settled it."""
@@ -112,16 +104,10 @@ class _Runner:
         write_once(self.folder / RESULT, result.read_text(encoding="utf-8"))
 
     def _trial_job(self, settings: Settings) -> Job:
-        job, changes = self.job, spec_changes(self.plan, settings)
+        job = self.job
         spec = Spec(name=job.campaign, workload=job.workload, batch=job.batch, measure=job.measure)
-        spec = changed(spec, changes, {})
-        micro_batch, grad_accum = spec.batch.per_device, spec.batch.grad_accum
-        split = {"micro_batch": micro_batch, "grad_accum": grad_accum}
-        split["global_batch"] = micro_batch * grad_accum * job.run.gpus
-        made = make_job(
-            spec.model_copy(update={"workload": spec.workload.on(job.workload.device)}),
-            job.run.model_copy(update=split),
-        )
+        spec = changed(spec, spec_changes(self.plan, settings), {})
+        made = changed_job(spec, job.run, job.workload.device)
         own = ("run", "workload", "batch", "loader_workers", "threads")
         # A retry with more time gives each trial more, too.
         growth = max(1, job.resources.time_s / self.plan.job_time_s)
@@ -150,7 +136,7 @@ class _Runner:
     def _run(self, job: Job, settings: Settings) -> Trial:
         self._stop_if_told()
         began = time.time()
-        if began + self.longest_s > self.since + self.job.resources.time_s:
+        if began + self.longest_s > self.holder.since + self.job.resources.time_s:
             raise _SearchEndedError("time-limit")
         attempt = Attempt(self._home(job) / f"attempt-{job.attempt}", job.attempt)
         attempt.folder.mkdir(parents=True)
@@ -160,7 +146,8 @@ class _Runner:
         report_progress(self.folder, title)
         with (self.folder / LAUNCH_LOG).open("a", encoding="utf-8") as log:
             print(f"{title}; its logs are in {attempt.folder}", file=log)
-        conduct(attempt.folder, self.allocation, began, lambda: self._told_to_stop() is not None)
+        allocation = replace(self.holder.allocation, shared=True)
+        conduct(attempt.folder, allocation, began, lambda: self.holder.told_to_stop() is not None)
         self.longest_s = max(self.longest_s, time.time() - began)
         trial = self._read(attempt, job, settings)
         if trial.state == "failed":
@@ -194,13 +181,8 @@ class _Runner:
             folder=folder,
         )
 
-    def _told_to_stop(self) -> StopReason | None:
-        if (self.folder / CANCELLED).exists():
-            return "cancel"
-        return "signal" if self.interrupted() else None
-
     def _stop_if_told(self) -> None:
-        if reason := self._told_to_stop():
+        if reason := self.holder.told_to_stop():
             raise _SearchEndedError(reason)
 
     def _fail_as(self, trial: Trial) -> NoReturn:

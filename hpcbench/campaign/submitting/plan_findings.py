@@ -1,0 +1,92 @@
+"""What is worth saying about a plan that can go ahead."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from hpcbench.cluster.kit.topology import affinity
+from hpcbench.findings import Finding
+from hpcbench.redaction import credentials
+from hpcbench.slurm.limits import partitions_for
+from hpcbench.slurm.survey import Survey
+from hpcbench.spec import Spec
+from hpcbench.spec.run import Run
+from hpcbench.spec.slurm import Slurm
+from hpcbench.store.job import Job
+from hpcbench.store.program import program_warnings
+from hpcbench.text import counted
+
+logger = logging.getLogger(__name__)
+
+
+def log_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        logger.warning("%s", finding)
+
+
+def as_findings(check: str, warnings: Iterable[Finding | str]) -> list[Finding]:
+    """The warnings, with this code for those that are plain text."""
+    return [Finding(check, each) if isinstance(each, str) else each for each in warnings]
+
+
+def of_spec(spec: Spec, jobs: Sequence[Job]) -> Iterator[Finding]:
+    """Raises `SettingError` for a mistake in the user's program that is certain."""
+    yield from as_findings("program", program_warnings(jobs))
+
+    output = spec.workload.output
+    if output and output.unit_warning:
+        yield Finding("output-unit", output.unit_warning)
+
+    secret_keys = dict(credentials(spec.model_dump(mode="json")))
+    if secret_keys:
+        yield Finding(
+            "credential",
+            f"{', '.join(secret_keys)}: this looks like a credential, and would be stored in the "
+            "campaign's folder. Export it in your shell instead; jobs inherit it.",
+        )
+
+    for job in jobs:
+        if job.loader_workers >= job.run.cpus_per_gpu:
+            yield Finding(
+                "shared-cores",
+                f"workload.loader_workers: {job.loader_workers} workers and the rank itself will "
+                f"share {counted(job.run.cpus_per_gpu, 'core')}",
+                "use fewer, or raise grid.cpus_per_gpu",
+            )
+            break
+
+
+def of_cluster(slurm: Slurm, survey: Survey) -> Iterator[Finding]:
+    if slurm.counts_cores or "physical_cores" in slurm.model_fields_set or slurm.option("hint"):
+        return
+    groups = [group for each in partitions_for(slurm, survey) for group in each.groups]
+    threads = min((group.threads for group in groups), default=1)
+    if threads > 1:
+        yield Finding(
+            "hyperthreads",
+            f"These nodes have {threads} hyperthreads a core, and grid.cpus_per_gpu counts those: "
+            f"{threads} of them may be one core",
+            "to count cores, add --set slurm.physical_cores=true",
+        )
+
+
+def of_this_machine(spec: Spec) -> Iterator[Finding]:
+    cores = len(affinity()) or os.cpu_count()
+    needed = max(spec.grid.gpus) * max(spec.grid.cpus_per_gpu)
+    if cores and needed > cores:
+        yield Finding(
+            "few-cores",
+            f"The largest point asks for {needed} cores, and this machine has {cores}, which its "
+            "ranks will share",
+            "lower grid.cpus_per_gpu, or the figures will be too low",
+        )
+
+
+def of_gpu_memory(spec: Spec, runs: Sequence[Run]) -> list[Finding]:
+    """This imports torch, and takes seconds."""
+    on_gpu = spec.workload.device in ("auto", "cuda")
+    if not (spec.slurm.gpu_memory and spec.workload.built_in and on_gpu):
+        return []
+    from hpcbench.workloads.profiling.estimate import memory_warnings
+
+    return as_findings("gpu-memory", memory_warnings(spec, runs))
