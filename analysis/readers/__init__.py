@@ -12,7 +12,7 @@ from hpcbench.analysis.readers.json_logs import NotALogError, read_log
 from hpcbench.analysis.readers.read_options import AmbiguousError, Options
 from hpcbench.analysis.readers.scaling_tables import read_table
 from hpcbench.errors import InputError
-from hpcbench.store.folder import MANIFEST, SMOKE, Campaign, is_campaign
+from hpcbench.store.folder import MANIFEST, Campaign, is_campaign
 from hpcbench.text import counted, one_line
 
 MAX_ENTRIES = 500_000
@@ -44,7 +44,10 @@ def _read_path(path: Path, options: Options) -> ReadResults:
         source = one_line("/".join(inside if inside else _own_name(home)))
         try:
             if found.is_dir():
-                inputs.extend(read_campaign(Campaign.open(found), options))
+                campaign = Campaign.open(found)
+                # A smoke test or a check is read only where its own folder is given.
+                if not (inside and campaign.kind in ("smoke", "check")):
+                    inputs.extend(read_campaign(campaign, options))
             elif not found.is_file():
                 raise InputError("not an ordinary file")
             elif found.suffix.lower() == ".json":
@@ -82,7 +85,7 @@ def _search(folder: Path) -> Iterator[Path]:
             folders.clear()
             yield Path(parent)
             continue
-        folders[:] = sorted(name for name in folders if name[0] != "." and name != SMOKE)
+        folders[:] = sorted(name for name in folders if name[0] != ".")
         for name in sorted(files):
             if name.lower().endswith(".json") and not name.startswith("."):
                 yield Path(parent, name)

@@ -12,6 +12,7 @@ from hpcbench.analysis.readers.results import measurement_of
 from hpcbench.errors import InputError
 from hpcbench.files import read_text
 from hpcbench.spec.grid import MAX_GPUS
+from hpcbench.spec.layout import Layout
 from hpcbench.store.identity import as_traits
 from hpcbench.store.job import RESULT
 from hpcbench.store.result import read_result
@@ -50,7 +51,7 @@ def _legacy(values: dict[str, Any], name: str, source: str, options: Options) ->
     size, cpus = _whole(values, "num_gpus"), _whole(values, "num_cpus")
     per_device = _whole(values, "batch_size_per_device")
     grad_accum = _whole(values, "gradient_accumulation_steps")
-    global_batch = size * per_device * grad_accum
+    global_batch = Layout(dp_replicate=size).global_batch(per_device, grad_accum)
     if options.scaling == "strong":
         batch = {"batch.global": global_batch}
     else:

@@ -15,7 +15,6 @@ from hpcbench.files import write_once
 from hpcbench.nested import flatten
 from hpcbench.redaction import redact, redact_text
 from hpcbench.spec import Spec
-from hpcbench.store import migrate
 from hpcbench.store.folder import Campaign, counted_attempt
 from hpcbench.store.result import Result
 
@@ -107,8 +106,7 @@ def _export(campaign: Campaign, settings: "wandb.Settings") -> Export:
         # W&B knows a run by its id, so even a lost receipt cannot make a second one.
         name = _digest(campaign.id, run.id, attempt.number)
         receipt = home / "sent" / name
-        former_name = _digest(migrate.former_id(campaign.id), run.id, attempt.number)
-        if receipt.exists() or receipt.with_name(former_name).exists():
+        if receipt.exists():
             done.earlier.append(run.id)
             continue
         receipt.parent.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,7 @@ from hpcbench.spec.loading import as_spec
 from hpcbench.spec.run import Run, vary_key
 from hpcbench.spec.slurm import Slurm
 from hpcbench.spec.stated import stated_keys
-from hpcbench.store.job import Job
+from hpcbench.store.job import Job, Resources
 from hpcbench.workloads.compatibility import check_workload
 
 ON_SLURM = "cuda"
@@ -90,6 +90,7 @@ class Planner:
         self._survey: Survey | None = None
         self._surveyed = 0.0
         self._limits: dict[str, Limits] = {}
+        self._within_limits: set[tuple[str, Resources]] = set()
         self._first_jobs: dict[tuple[object, ...], dict[str, Job]] = {}
 
     @property
@@ -106,6 +107,7 @@ class Planner:
         if self._survey and (is_old or not self._survey.partitions):
             self._survey = None
             self._limits.clear()
+            self._within_limits.clear()
 
     def limits(self, slurm: Slurm) -> Limits:
         key = slurm.model_dump_json()
@@ -155,11 +157,19 @@ class Planner:
         """
         arrays = make_arrays(jobs, self.limits(jobs[0].slurm).max_time_s)
         for array in arrays:
-            # `resubmit --set` may have moved some jobs to another partition.
-            own_spec = spec.model_copy(update={"slurm": array.slurm})
-            check_limits(own_spec, [array.resources], self.limits(array.slurm))
+            self._check_limits(spec, array)
         check_budget(spec, sum(array.held_gpu_hours for array in arrays), committed)
         return arrays
+
+    def _check_limits(self, spec: Spec, array: Array) -> None:
+        """A shape that passed when it was planned is not checked again when it is sent."""
+        key = (array.slurm.model_dump_json(), array.resources)
+        if key in self._within_limits:
+            return
+        # `resubmit --set` may have moved some jobs to another partition.
+        own_spec = spec.model_copy(update={"slurm": array.slurm})
+        check_limits(own_spec, [array.resources], self.limits(array.slurm))
+        self._within_limits.add(key)
 
 
 def plan(spec: Spec | str | os.PathLike[str]) -> Plan:

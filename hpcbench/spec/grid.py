@@ -86,19 +86,19 @@ def strong_batch(batch: BatchSpec, sizes: tuple[int, ...]) -> int:
 
 
 def split_batch(
-    batch: BatchSpec, scaling: Scaling, gpus: int, sizes: tuple[int, ...]
+    batch: BatchSpec, scaling: Scaling, replicas: int, sizes: tuple[int, ...]
 ) -> tuple[int, int]:
-    """The micro-batch and the number of them per step, on `gpus` ranks."""
+    """The micro-batch and the number of them per step, for `Layout.replicas`."""
     if scaling == "weak":
         return batch.per_device, batch.grad_accum
     total = strong_batch(batch, sizes)
-    share, left_over = divmod(total, gpus)
+    share, left_over = divmod(total, replicas)
     if left_over:
         step = math.lcm(*sizes)
         below = total // step * step
         raise SettingError(
             "batch.global",
-            f"a global batch of {total} does not divide among {gpus} GPUs; "
+            f"a global batch of {total} does not divide among {replicas} GPUs; "
             f"use {f'{below} or ' if below else ''}{below + step}",
         )
     if share > MAX_PER_DEVICE:

@@ -150,7 +150,7 @@ class Campaign:
         """Start a campaign in `folder`, or open the one that another process just started."""
         plain = re.sub(r"[^A-Za-z0-9_]+", "-", manifest.spec.name).strip("-")[:24] or "hpcbench"
         manifest = manifest.model_copy(update={"id": f"{plain}.{os.urandom(6).hex()}"})
-        _write_revision(folder, 1, migrate.upgrade_manifest(manifest, folder))
+        _write_revision(folder, 1, manifest)
         return cls.open(folder)
 
     def add(self, addition: Manifest) -> bool:

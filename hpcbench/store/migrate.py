@@ -5,8 +5,6 @@ Records are brought up to date as they are read. A campaign's files are never re
 
 import hashlib
 import re
-import shlex
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -53,14 +51,10 @@ def upgrade_result(result: "Result", folder: Path) -> "Result":
     return result.model_copy(update={"invalid": invalid}) if invalid else result
 
 
-def upgrade_intent(intent: "Intent", batch_script: Path, slurm: Slurm) -> "Intent":
-    """0.1.0 recorded neither the GPUs that a job held, nor where it was submitted from."""
+def upgrade_intent(intent: "Intent", slurm: Slurm) -> "Intent":
+    """0.1.0 did not record the GPUs that a job held, which its hours are counted from."""
     if intent.held_gpus is None and intent.resources:
-        intent = intent.model_copy(update={"held_gpus": slurm.held_gpus(intent.resources.gpus)})
-    if intent.folder is None:
-        with suppress(OSError, ValueError, IndexError):
-            last_line = batch_script.read_text().strip().splitlines()[-1]
-            intent = intent.model_copy(update={"folder": shlex.split(last_line)[-1]})
+        return intent.model_copy(update={"held_gpus": slurm.held_gpus(intent.resources.gpus)})
     return intent
 
 
@@ -80,11 +74,6 @@ def presumed_stated_keys(record: BaseModel) -> list[str]:
     if isinstance(record, Output):  # its preset
         keys += Output.model_fields
     return keys
-
-
-def former_id(campaign_id: str) -> str:
-    """The id under which 0.1.0 exported a campaign's runs: its name alone."""
-    return campaign_id.partition(".")[0]
 
 
 def _kind_of(folder: Path) -> "Kind":

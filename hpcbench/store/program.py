@@ -47,7 +47,7 @@ _SOURCE_SUFFIXES = (".py", ".sh")
 def grid_values(job: Job) -> dict[str, str]:
     """The placeholders that are known before the job starts."""
     values = {name: str(attrgetter(path)(job)) for name, path in _JOB_ATTRIBUTES.items()}
-    values["global_grad_accum"] = str(job.run.grad_accum * job.run.gpus)
+    values["global_grad_accum"] = str(job.run.global_batch // job.run.micro_batch)
     return job.workload.vars | values
 
 

@@ -5,6 +5,7 @@ Nothing is written: each command reads what is left, and warns once of each miss
 
 import logging
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -34,6 +35,15 @@ def stored_jobs(campaign: Path, run_ids: Iterable[str]) -> Iterator[Job]:
             with suppress(InputError):
                 if (job := read_stored(Job, path)).run.id == run_id:
                     yield job
+
+
+def submitted_from(batch_script: Path) -> str | None:
+    """Where a submission's folder was when it was sent: the last word of submitit's script."""
+    try:
+        last_line = batch_script.read_text().strip().splitlines()[-1]
+        return shlex.split(last_line)[-1]
+    except (OSError, ValueError, IndexError):
+        return None
 
 
 def pickled_elements(submission: Path) -> tuple[str, list[list[AttemptId]]] | None:

@@ -27,7 +27,7 @@ from hpcbench.store.attempt_files import Note, Started
 from hpcbench.store.folder import BATCH_SCRIPT, Campaign
 from hpcbench.store.job import Job, Resources
 from hpcbench.store.recovery import AttemptId as AttemptId
-from hpcbench.store.recovery import pickled_elements, stored_jobs, warn_missing
+from hpcbench.store.recovery import pickled_elements, stored_jobs, submitted_from, warn_missing
 
 LOCAL = "local"
 """The job id of attempts that run on this machine."""
@@ -111,7 +111,7 @@ class Submission:
         intent = Intent.read(folder)
         if intent is None:
             return None
-        intent = migrate.upgrade_intent(intent, folder / BATCH_SCRIPT, campaign.spec.slurm)
+        intent = migrate.upgrade_intent(intent, campaign.spec.slurm)
         return cls(folder, intent, Outcome.read(folder))
 
     @property
@@ -245,16 +245,22 @@ def recovered_submission(campaign: Campaign, name: str) -> Submission:
             outcome = Outcome(job_id=pickled[0], elements=pickled[1])
     shapes = ([jobs[m].resources for m in element if m in jobs] for element in outcome.elements)
     shape = None if campaign.manifest.local else _largest(shapes)
+    held_gpus = campaign.spec.slurm.held_gpus(shape.gpus) if shape else None
     if intent is None:
         warn_missing(folder / Intent.FILE, "its jobs are taken to belong to the folder's owner")
-        owner = _owner(folder if folder.exists() else campaign.folder)
         intent = Intent(
-            time=0, user=owner, host="", pid=0, process_started=0, cluster=None, resources=shape
+            time=0,
+            user=_owner(folder if folder.exists() else campaign.folder),
+            host="",
+            pid=0,
+            process_started=0,
+            cluster=None,
+            resources=shape,
+            held_gpus=held_gpus,
+            folder=submitted_from(folder / BATCH_SCRIPT),
         )
     elif outcome.job_id == UNKNOWN_JOB:
-        intent = intent.model_copy(update={"resources": shape, "held_gpus": None})
-    # What the lost records said is worked out as for a release that never recorded it.
-    intent = migrate.upgrade_intent(intent, folder / BATCH_SCRIPT, campaign.spec.slurm)
+        intent = intent.model_copy(update={"resources": shape, "held_gpus": held_gpus})
     return Submission(folder, intent, outcome)
 
 

@@ -139,7 +139,7 @@ def test_settings_named_like_credentials_still_tell_series_apart(tmp_path, flag)
 
 def test_copies_and_smoke_tests_are_not_repeats(tmp_path):
     real = simulated_campaign(tmp_path / "a", grid={"gpus": [1, 2]}).folder
-    smoke = simulated_campaign(real / "smoke" / "1", seed=1).folder
+    smoke = simulated_campaign(real / "smoke" / "1", seed=1, kind="smoke").folder
     copy = shutil.copytree(real, tmp_path / "b")
     for paths in ([real], [real, real], [real, copy], [copy / "runs", real], [tmp_path]):
         assert list(analyze(*paths).points.repeats) == [1, 1], paths

@@ -10,6 +10,7 @@ import hpcbench
 from hpcbench.campaign.submit import start_campaign
 from hpcbench.store.folder import Campaign
 from support.campaigns import Bench, closed_queue
+from support.public_names import json_of
 
 PRINTS = {
     "command": [sys.executable, "-S", "-c", "print('took 2 s')", "{micro_batch}"],
@@ -36,6 +37,15 @@ def test_neither_a_folders_name_nor_a_stray_file_changes_a_benchmark():
     (bench.folder / "tuning.json").write_text("{}")
     status = bench.submit(local=True)
     assert (status.campaign.kind, status.done, len(bench.starts())) == ("benchmark", True, 1)
+
+
+def test_a_folder_of_campaigns_is_analysed_by_their_kinds_and_not_their_names():
+    bench = Bench(out="runs/smoke")
+    bench.submit(smoke=True, local=True).folder.rename("runs/first-try")
+    bench.submit(local=True)
+    analysis = json_of("analyze", "runs")
+    assert [len(series["points"]) for series in analysis["series"]] == [1]
+    assert analysis["series"] == json_of("analyze", "runs/smoke")["series"]
 
 
 def test_a_search_and_a_benchmark_do_not_share_a_folder(cluster):

@@ -1,6 +1,5 @@
 """Campaign folders that are purged, moved or copied while their jobs are queued."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -17,8 +16,8 @@ LOSSES = {
     "the submissions' folder": ["submissions"],
     "the manifest": ["campaign.json"],
     "an addition": ["additions/2.json"],
-    "an addition, as 0.1.0 wrote it": ["additions/2.json", "copies"],
-    "the manifest, as 0.1.0 wrote it": ["campaign.json", "copies"],
+    "an addition and its copy": ["additions/2.json", "copies"],
+    "the manifest and its copy": ["campaign.json", "copies"],
     "the runs' folder": ["runs"],
 }
 
@@ -29,14 +28,6 @@ def remove(folder, patterns):
         assert paths, pattern
         for path in paths:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def as_released(folder):
-    """0.1.0 did not record where it submitted from."""
-    for path in folder.glob("submissions/*/intent.json"):
-        intent = json.loads(path.read_text())
-        del intent["folder"], intent["elements"], intent["held_gpus"]
-        path.write_text(json.dumps(intent))
 
 
 @pytest.fixture
@@ -115,10 +106,9 @@ def test_without_any_manifest_jobs_can_be_seen_and_cancelled_but_none_added(clus
     assert cluster.queue() == []
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_a_copy_says_so_and_spares_the_original(cluster, queued, released):
-    if released:
-        as_released(queued.folder)
+@pytest.mark.parametrize("lost", [[], LOSSES["the intent"]])
+def test_a_copy_says_so_and_spares_the_original(cluster, queued, lost):
+    remove(queued.folder, lost)
     before, copy = cluster.queue(), shutil.copytree(queued.folder, "copy")
     assert {(run.state, run.detail) for run in hpcbench.status(copy).runs} == {
         ("unknown", f"this folder is a copy; the job belongs to {queued.folder}")

@@ -1,8 +1,12 @@
 """`plan`, `submit`, `resubmit` and `tune` plan alike, each from one survey of the cluster."""
 
+import cProfile
 from pathlib import Path
 
+import pytest
+
 import hpcbench
+from hpcbench.slurm import planning, preflight
 from support.campaigns import AS_COMMAND, Bench, closed_queue, wrap
 
 TUNABLE = AS_COMMAND | {"args": ["{micro_batch}"], "output": "nanogpt"}
@@ -27,6 +31,21 @@ def test_each_command_surveys_the_cluster_once(cluster, monkeypatch):
         hpcbench.tune(bench.spec)
         assert surveys() == 1
         cluster.clear()
+
+
+@pytest.mark.parametrize("environment", [{}, {"SBATCH_PARTITION": "gpu"}])
+def test_submit_makes_each_job_and_checks_each_shape_once(cluster, monkeypatch, environment):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    bench = Bench(grid={"gpus": [1, 2], "repeats": 3}, budget={"max_gpu_hours": 100})
+    with closed_queue(cluster):
+        with cProfile.Profile() as profile:
+            bench.submit()
+        assert bench.states() == ["pending"] * 6
+        cluster.clear()
+    calls = {entry.code: entry.callcount for entry in profile.getstats()}
+    assert calls[planning._make_job.__code__] == 6
+    assert calls[preflight.check_limits.__code__] == 2
 
 
 def test_what_is_sent_is_what_was_planned_also_after_a_change(cluster):

@@ -14,11 +14,12 @@ from hpcbench.store.verdict import Verdict
 GIB = 2**30
 
 
-def empty_campaign(folder, name="gpt2", *, local=False, **sections):
+def empty_campaign(folder, name="gpt2", kind="benchmark", *, local=False, **sections):
     spec = Spec.model_validate({"name": name, **sections})
     manifest = Manifest(
         created="2026-03-02T09:00:00Z",
         version="0.1.0",
+        kind=kind,
         local=local,
         auto_device="cuda",
         workdir="/home/user",

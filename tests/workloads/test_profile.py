@@ -140,7 +140,7 @@ def test_a_step_too_large_for_this_machine_is_not_run(tmp_path):
 def warnings_of(workload, per_device, gpus=1):
     batch, slurm = {"per_device": per_device}, {"gpu_memory": "16G"}
     spec = Spec(workload=workload, batch=batch, grid={"gpus": gpus}, slurm=slurm)
-    return memory_warnings(spec, expand(spec))
+    return [str(finding) for finding in memory_warnings(spec, expand(spec))]
 
 
 def test_plan_warns_of_a_batch_that_cannot_fit_and_names_one_that_does(tmp_path, cache):

@@ -89,4 +89,4 @@ def of_gpu_memory(spec: Spec, runs: Sequence[Run]) -> list[Finding]:
         return []
     from hpcbench.workloads.profiling.estimate import memory_warnings
 
-    return as_findings("gpu-memory", memory_warnings(spec, runs))
+    return memory_warnings(spec, runs)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpcbench.files import read_record, write_atomic
+from hpcbench.findings import Finding
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import variant
 from hpcbench.spec.layout import Layout
@@ -61,7 +62,7 @@ def starter_micro_batch(spec: Spec) -> int | None:
     return suggested_micro_batch(workload, spec.cache_folder, memory_mb << 20)
 
 
-def memory_warnings(spec: Spec, runs: Iterable[Run]) -> list[str]:
+def memory_warnings(spec: Spec, runs: Iterable[Run]) -> list[Finding]:
     """A warning for each variant with runs that are not expected to fit `slurm.gpu_memory`."""
     groups: dict[str, list[Run]] = {}
     for run in runs:
@@ -107,7 +108,7 @@ class _MemoryNeed:
         return next((size for size in sizes if self.fits(size, shards, capacity)), None)
 
 
-def _check(workload: Workload, runs: list[Run], cache: Path, capacity: int) -> list[str]:
+def _check(workload: Workload, runs: list[Run], cache: Path, capacity: int) -> list[Finding]:
     accumulating = any(run.grad_accum > 1 or run.gpus > 1 for run in runs)
     largest = max(run.micro_batch for run in runs)
     need = _MemoryNeed(workload, cache, largest, accumulating=accumulating)
@@ -123,11 +124,12 @@ def _check(workload: Workload, runs: list[Run], cache: Path, capacity: int) -> l
     else:
         remedy = "even one sample is too much, so try workload.parallel: fsdp or workload.lora"
     gib = need.bytes_at(worst.micro_batch, shards[worst.id]) / 2**30
-    return [
+    message = (
         f"{len(over)} of the runs may run out of GPU memory: {worst.id} needs about "
         f"{gib:,.1f} GiB for a micro-batch of {worst.micro_batch}, and the site's GPU has "
-        f"{capacity / 2**30:,.0f} GiB; {remedy}"
-    ]
+        f"{capacity / 2**30:,.0f} GiB"
+    )
+    return [Finding("gpu-memory", message, remedy)]
 
 
 def _cached(workload: Workload, micro_batch: int, cache: Path, *, accumulating: bool) -> Footprint:
