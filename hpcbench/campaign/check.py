@@ -4,26 +4,24 @@ import logging
 import math
 import os
 import shlex
-import sys
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
 
-from hpcbench.campaign import plan, resubmit
+from hpcbench.campaign import plan
 from hpcbench.campaign.cancel import cancel
-from hpcbench.campaign.submit import submit
+from hpcbench.campaign.submit import start_campaign
 from hpcbench.campaign.tracking.run_status import RunStatus, Status
 from hpcbench.cluster.check import findings
-from hpcbench.cluster.check.records import CheckFinding, Checkup, Connections, RankMeasurements
+from hpcbench.cluster.check.records import Checkup, Connections, RankMeasurements
 from hpcbench.errors import HpcbenchError, InputError
-from hpcbench.slurm.batch_script import srun_command
+from hpcbench.findings import Finding
 from hpcbench.slurm.limits import Limits, find_limits
-from hpcbench.slurm.planning import make_jobs
 from hpcbench.spec import Spec
-from hpcbench.spec.grid import expand
 from hpcbench.spec.loading import as_spec
+from hpcbench.spec.workload import Workload
 from hpcbench.store.folder import MANIFEST, SMOKE
-from hpcbench.store.job import RESULT, Job
+from hpcbench.store.job import RESULT, USER_FILES, Job
 from hpcbench.store.result import read_result
 from hpcbench.text import counted
 
@@ -54,26 +52,18 @@ def check(spec: Spec | str | os.PathLike[str], *, nodes: int | None = None) -> C
     folders = (plan.default_folder(spec) / SMOKE / f"check-{number}" for number in count(1))
     folder = next(each for each in folders if not each.exists()).absolute()
     logger.info("Checking %s. This waits for its job; Ctrl-C cancels it.", counted(nodes, "node"))
-    # What a campaign says of submitting and retrying its runs would only confuse here.
-    resubmit.logger.addFilter(_is_not_info)
     try:
-        status = submit(_check_spec(spec, nodes, cpus_per_gpu, folder), folder, wait=True)
+        own_spec = _check_spec(spec, nodes, cpus_per_gpu)
+        status = start_campaign(own_spec, folder, kind="check", wait=True)
     except KeyboardInterrupt:
         if (folder / MANIFEST).exists():
             cancel(folder)
         raise
-    finally:
-        resubmit.logger.removeFilter(_is_not_info)
     if status.runs[0].state not in ("done", "failed"):
         run = status.runs[0]
         cancel(folder)
         raise HpcbenchError(f"the check did not run: its job is {run.state}. {run.detail}".strip())
-    built_in_or_recorder = spec.workload.built_in or spec.workload.timing == "recorder"
-    return _conclude(status, needs_hpcbench=built_in_or_recorder)
-
-
-def _is_not_info(record: logging.LogRecord) -> bool:
-    return record.levelno != logging.INFO
+    return _conclude(status)
 
 
 def _shape(spec: Spec, limits: Limits, nodes: int | None) -> tuple[int, int, int]:
@@ -89,16 +79,16 @@ def _shape(spec: Spec, limits: Limits, nodes: int | None) -> tuple[int, int, int
     return nodes, gpus, int(min(max(spec.grid.cpus_per_gpu), cpus / gpus))
 
 
-def _check_spec(spec: Spec, nodes: int, cpus_per_gpu: int, folder: Path) -> Spec:
+def _check_spec(spec: Spec, nodes: int, cpus_per_gpu: int) -> Spec:
     """The spec's `slurm` section and budget, around the check's own program."""
     device = "cpu" if spec.workload.device == "cpu" else plan.ON_SLURM
-    results = str(folder / RankMeasurements.FILE)
+    results = f"{{attempt_dir}}/{RankMeasurements.FILE}"
     own = Spec.model_validate(
         {
             "name": spec.name,
             "workload": {
                 "script": str(_PROGRAM),
-                "args": [device, results],
+                "args": [device, results, *_needed_modules(spec.workload)],
                 "timing": "wall",
                 "device": device,
             },
@@ -106,30 +96,31 @@ def _check_spec(spec: Spec, nodes: int, cpus_per_gpu: int, folder: Path) -> Spec
         }
     )
     sections = {name: getattr(own, name) for name in ("workload", "grid", "batch", "measure")}
-    spec, slurm = spec.model_copy(update=sections), spec.slurm
-    if nodes == 1:
-        return spec
-    (job,) = make_jobs(spec, expand(spec), device)
-    step = [sys.executable, "-P", "-m", "hpcbench.cluster.check.connections", str(folder), device]
-    step += [slurm.hostname_suffix, *srun_command(slurm, job.resources, shared=False)]
-    # Under the user's own NCCL_DEBUG=WARN, NCCL would not say which network it takes.
-    setup = (*slurm.setup, "unset ${!NCCL_DEBUG*}", shlex.join(step))
-    slurm = slurm.model_copy(update={"setup": setup})
-    return spec.model_copy(update={"slurm": slurm})
+    return spec.model_copy(update=sections)
 
 
-def _conclude(status: Status, *, needs_hpcbench: bool) -> Checkup:
+def _needed_modules(workload: Workload) -> list[str]:
+    """What the ranks of this workload import for hpcbench's sake, beyond torch."""
+    if not workload.built_in:
+        return []
+    modules = ["hpcbench.workloads.engines.engine", f"hpcbench.workloads.engines.{workload.engine}"]
+    if workload.lora:
+        modules.append("peft")
+    return modules
+
+
+def _conclude(status: Status) -> Checkup:
     run, folder = status.runs[0], status.folder
     attempt = status.campaign.attempt(run.run.id, run.attempt or 1).folder
     job = Job.load(attempt)
-    connections = Connections.read(folder) or Connections()
-    measured = RankMeasurements.read(folder) or RankMeasurements()
+    connections = Connections.read(attempt) or Connections()
+    measured = RankMeasurements.read(attempt / USER_FILES) or RankMeasurements()
     result = read_result(attempt / RESULT) if run.state == "done" else None
     network = result.observed.network if result else None
     slow_nodes = list(findings.slow_links(measured.links, job.slurm))
     found = [
         *findings.unreachable(connections, job.slurm),
-        *findings.environment(job, measured.ranks, needs_hpcbench=needs_hpcbench),
+        *findings.environment(job, measured.ranks),
         # A slow node explains a slow all-reduce.
         *findings.slow_network(
             job, connections, network, [] if slow_nodes else measured.collectives
@@ -152,14 +143,13 @@ def _conclude(status: Status, *, needs_hpcbench: bool) -> Checkup:
     )
 
 
-def _failure(run: RunStatus, folder: Path) -> CheckFinding:
-    cannot_meet = run.cause == "network" and run.verdict and run.verdict.advice
-    return CheckFinding(
-        check="unreachable" if cannot_meet else run.cause or "lost",
-        nodes=list(run.verdict.nodes) if run.verdict else [],
-        message=f"the job failed: {run.detail}"
-        if run.cause
-        else "the job's measurements are missing",
-        remedy=(run.verdict and run.verdict.advice)
-        or f"hpcbench logs {shlex.quote(str(folder))} {run.run.id}",
-    )
+def _failure(run: RunStatus, folder: Path) -> Finding:
+    """For a job that left no measurements, though its nodes could reach each other."""
+    advice = run.verdict.advice if run.verdict else ""
+    nodes = list(run.verdict.nodes) if run.verdict else []
+    remedy = advice or f"hpcbench logs {shlex.quote(str(folder))} {run.run.id}"
+    if not run.cause:
+        return Finding("lost", "the job's measurements are missing", remedy, "error", nodes)
+    # Of the network's failures, only those that a node's launcher has probed come with advice.
+    check = "unreachable" if run.cause == "network" and advice else run.cause
+    return Finding(check, f"the job failed: {run.detail}", remedy, "error", nodes)

@@ -146,7 +146,7 @@ def ranks_and_job(slurm=None, **odd):
         {"grid": {"gpus": 4, "cpus_per_gpu": 2}, "slurm": {"gpus_per_node": 2} | (slurm or {})}
     )
     usual = {
-        "python": "/opt/bin/python", "python_version": "3.12.1", "torch": "2.9.0", "hpcbench": True,
+        "python": "/opt/bin/python", "python_version": "3.12.1", "torch": "2.9.0",
         "device": "A100", "cpus": [0, 1, 2, 3], "cores": [0, 1, 2, 3], "node_cores": 32,
         "cpus_near_gpu": list(range(16)), "flops_per_s": 250e12,
     }  # fmt: skip
@@ -160,7 +160,7 @@ def about_ranks(job, ranks):
     return [
         *findings.slow_devices(job, ranks),
         *findings.binding(job, ranks),
-        *findings.environment(job, ranks, needs_hpcbench=True),
+        *findings.environment(job, ranks),
     ]
 
 
@@ -172,7 +172,7 @@ def about_ranks(job, ranks):
         ({"cpus_near_gpu": [16, 17]}, "binding", "bind=gpu"),
         ({"device": "V100", "flops_per_s": 90e12}, "mixed-devices", "exclude=n1"),
         ({"torch": "2.1.0"}, "environment", "exclude=n1"),
-        ({"hpcbench": False}, "environment", "/opt/bin/python -m pip"),
+        ({"import_error": "No module named pydantic"}, "environment", "/opt/bin/python -m pip"),
     ],
 )
 def test_each_fault_of_a_rank_has_a_remedy_that_the_spec_takes(tmp_path, odd, check, remedy):

@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -109,6 +111,33 @@ def test_a_job_that_fails_is_a_finding(fabric, spec):
     assert found["check"] == "environment"
     assert "/absent/python" in found["message"]
     assert "9 is over the 4" in fabric.hpcbench("check", spec, "--nodes", 9, status=2).stderr
+
+
+def test_only_a_built_in_workload_needs_more_than_torch(fabric, spec, tmp_path):
+    (lacking := tmp_path / "lacking").mkdir()
+    (lacking / "transformers.py").write_text("raise ImportError('there is no transformers')")
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH=$PYTHONPATH:{lacking} exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    flags = ["--nodes", 1, "--set", f"slurm.python={python}"]
+    assert check(fabric, spec, *flags, status=0)["findings"] == []
+    (found,) = check(fabric, spec, *flags, "--set", "workload.script=null")["findings"]
+    assert found["check"] == "environment"
+    assert found["message"].endswith("ImportError: there is no transformers")
+    assert found["remedy"].endswith("or remove slurm.python to use hpcbench's own")
+
+
+def test_the_users_set_up_is_as_written_and_nccl_still_names_its_network(fabric, spec, tmp_path):
+    launcher = tmp_path / "launcher"
+    launcher.write_text('#!/bin/sh\nprintenv NCCL_DEBUG >> seen\nexec "$@"\n')
+    launcher.chmod(0o755)
+    setup = "export NCCL_DEBUG=WARN"
+    flags = [*ON_IB0, "--set", f"slurm.setup={setup}", "--set", f"slurm.launcher={launcher}"]
+    found = check(fabric, spec, *flags, status=None)
+    assert found["links"]
+    assert Path("seen").read_text().split() == ["INFO", "INFO"]
+    (job,) = Path(found["folder"]).glob("runs/*/attempt-1/job.json")
+    assert json.loads(job.read_text())["slurm"]["setup"] == [setup]
 
 
 def test_a_smoke_test_has_a_run_on_two_nodes_which_knows_its_network(fabric, spec, tmp_path):

@@ -1,9 +1,6 @@
 """The first step of a check's job: can the nodes reach each other, and over which interfaces?
 
-It runs on the first node, after the spec's set-up, and directs a `node_agent` on every node. It
-exits with status 1 if the ranks could not start, which ends the job.
-
-    python -m hpcbench.cluster.check.connections FOLDER DEVICE SUFFIX SRUN...
+It runs on the first node, in the conductor, and directs a `node_agent` on every node.
 """
 
 import json
@@ -15,7 +12,6 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -32,7 +28,7 @@ from hpcbench.cluster.kit.reachability import Outcome
 from hpcbench.launch.allocation import step_environment
 from hpcbench.launch.results.network_use import shared_interfaces
 from hpcbench.slurm.batch_script import srun_command
-from hpcbench.slurm.client import job_nodes, node_address
+from hpcbench.slurm.client import node_address
 from hpcbench.store.job import Job
 
 _SILENCE_S = 90
@@ -203,17 +199,3 @@ def _suffix(node: str, address: str) -> str:
         name, aliases, _ = socket.gethostbyaddr(address)
         return next((each[len(node) :] for each in (name, *aliases) if each.startswith(node)), "")
     return ""
-
-
-def main(folder: str, device: str, suffix: str, *srun: str) -> int:
-    agents = Agents(srun, device, job_nodes())
-    try:
-        found = _survey(agents, suffix)
-    finally:
-        agents.close()
-    found.write(Path(folder))
-    return int(bool(found.blocking))
-
-
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))

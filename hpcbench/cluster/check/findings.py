@@ -3,7 +3,8 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from statistics import median_high
+from dataclasses import dataclass
+from statistics import median_high, mode
 
 from hpcbench.cluster.check.records import (
     FASTER_INTERFACE,
@@ -11,14 +12,13 @@ from hpcbench.cluster.check.records import (
     NEEDED,
     RANKS,
     RENDEZVOUS,
-    CheckFinding,
     Collective,
     Connection,
     Connections,
     Link,
     RankFacts,
 )
-from hpcbench.findings import Finding
+from hpcbench.findings import Finding, Severity
 from hpcbench.launch.results.network_use import (
     SLOW_NETWORK,
     below_site,
@@ -32,7 +32,7 @@ from hpcbench.store.job import Job
 from hpcbench.store.network import SOCKETS, Network
 from hpcbench.text import counted, listing, short_number
 
-Findings = Iterator[CheckFinding]
+Findings = Iterator[Finding]
 
 _SLOW_LINK = 0.6
 """A link that has fallen back to half of its lanes is under this share of the others."""
@@ -44,40 +44,51 @@ _LAUNCH_REMEDIES = {
 }
 
 
+@dataclass(frozen=True)
+class _Exclusion(Finding):
+    """A finding whose remedy is to exclude nodes, until `combined` has merged such remedies."""
+
+    excluded: tuple[str, ...] = ()
+
+
 def unreachable(found: Connections, slurm: Slurm, routes: Iterable[str] = NEEDED) -> Findings:
     """One finding for the first of these routes that fails."""
-    if not (failed := next(filter(None, map(found.failed, routes)), None)):
+    failed = next(filter(None, map(found.failed, routes)), None)
+    if not failed:
         return
     route, names = failed[0].route, list(found.nodes)
-    lacking = [each.node for each in failed if not each.address]
-    if route == LAUNCH:
-        blamed = [each.peer for each in failed]
-    else:
-        blamed = lacking or _culprits(found, failed)
-    first = max(failed, key=lambda each: (each.node != each.peer, each.node in blamed))
-    if lacking:
-        setting = found.nodes[lacking[0]].setting
-        message = f"{listing(lacking)}: no interface that is up matches {setting}"
-    else:
-        purpose = {
-            LAUNCH: "to start a task",
-            RENDEZVOUS: "for the rendezvous",
-            RANKS: f"on {found.nodes[first.peer].ranks_interface}, where its ranks listen",
-        }.get(route, f"on {route}")
-        message = (
-            f"{first.node} cannot reach {first.peer} at {first.address} {purpose}: {first.error}"
-        )
-        if len(failed) > 1:
-            message += f"; {counted(len(failed), 'connection')} failed in all"
+    blamed, message = _describe_failure(found, failed)
     if blamed and (len(blamed) < len(names) or route == LAUNCH):
-        yield _avoiding("unreachable", blamed, message, slurm)
+        yield _avoiding("unreachable", blamed, message, slurm, severity="error")
         return
     if len(names) == 2 and all(each.node != each.peer for each in failed):
         message += ". If one node is at fault, --nodes 4 tells which"
-    if route in NEEDED and (remedy := _another_route(found, slurm)):
-        yield CheckFinding(check="unreachable", nodes=names, message=message, remedy=remedy)
+    remedy = _another_route(found, slurm) if route in NEEDED else None
+    if remedy:
+        yield Finding("unreachable", message, remedy, "error", names)
     else:
-        yield _avoiding("unreachable", names, message, slurm, names[1:2])
+        yield _avoiding("unreachable", names, message, slurm, bad=names[1:2], severity="error")
+
+
+def _describe_failure(found: Connections, failed: Sequence[Connection]) -> tuple[list[str], str]:
+    """The nodes to blame for the failures of one route, and a message."""
+    lacking = [each.node for each in failed if not each.address]
+    if lacking:
+        setting = found.nodes[lacking[0]].setting
+        return lacking, f"{listing(lacking)}: no interface that is up matches {setting}"
+    route = failed[0].route
+    blamed = [each.peer for each in failed] if route == LAUNCH else _culprits(found, failed)
+    # The most telling failure is one between two nodes, as a blamed node saw it.
+    first = max(failed, key=lambda each: (each.node != each.peer, each.node in blamed))
+    purpose = {
+        LAUNCH: "to start a task",
+        RENDEZVOUS: "for the rendezvous",
+        RANKS: f"on {found.nodes[first.peer].ranks_interface}, where its ranks listen",
+    }.get(route, f"on {route}")
+    message = f"{first.node} cannot reach {first.peer} at {first.address} {purpose}: {first.error}"
+    if len(failed) > 1:
+        message += f"; {counted(len(failed), 'connection')} failed in all"
+    return blamed, message
 
 
 def slow_network(
@@ -87,29 +98,38 @@ def slow_network(
     collectives: Sequence[Collective],
 ) -> Findings:
     """The run's own verdict goes by the kinds of device. For CPU ranks, measured rates beat it."""
-    nodes, rates, on_cpu = list(found.nodes), found.bytes_per_s, job.workload.device == "cpu"
+    nodes, rates = list(found.nodes), found.bytes_per_s
     network = network or Network()
-    used = network.interface if network.transport == SOCKETS else None
-    if on_cpu and nodes and not network.transport:
-        used = found.nodes[nodes[0]].ranks_interface
+    used = _socket_interface(job, found, network)
     fast = {name for each in found.nodes.values() for name in each.interfaces if fast_kind(name)}
-    best = max(rates, key=rates.__getitem__, default="")
-    message = remedy = None
-    if network.problem and not (on_cpu and {used, *fast} <= rates.keys()):
-        message, remedy = network.problem, network.remedy
+    rates_decide = job.workload.device == "cpu" and {used, *fast} <= rates.keys()
+    if network.problem and not rates_decide:
         if used and not fast_kind(used):
             yield from unreachable(found, job.slurm, sorted(fast))
-    elif used in rates and rates[best] > FASTER_INTERFACE * rates[used]:
-        message = f"the ranks talk over {used} at {rate(rates[used])}"
-        message, remedy = (
-            f"{message}, and {best} carries {rate(rates[best])}",
-            interface_flags(best),
+        yield Finding(SLOW_NETWORK, network.problem, network.remedy or "", nodes=nodes)
+        return
+    best = max(rates, key=rates.__getitem__, default="")
+    if used in rates and rates[best] > FASTER_INTERFACE * rates[used]:
+        message = (
+            f"the ranks talk over {used} at {rate(rates[used])}, and {best} carries "
+            f"{rate(rates[best])}"
         )
-    elif reduced := [each.bus_bytes_per_s for each in collectives if each.name == "all-reduce"]:
-        message = below_site(job, network, (max(reduced), float("inf")))
+        yield Finding(SLOW_NETWORK, message, interface_flags(best), nodes=nodes)
+        return
+    reduced = [each.bus_bytes_per_s for each in collectives if each.name == "all-reduce"]
+    # The sizes have grown until the bandwidth set the time, so the message counts as large.
+    if reduced and (problem := below_site(job, network, (max(reduced), float("inf")))):
         remedy = "show this to the site's support, or correct slurm.interconnect_gbit_per_s"
-    if message and remedy:
-        yield CheckFinding(check=SLOW_NETWORK, nodes=nodes, message=message, remedy=remedy)
+        yield Finding(SLOW_NETWORK, problem, remedy, nodes=nodes)
+
+
+def _socket_interface(job: Job, found: Connections, network: Network) -> str | None:
+    """The interface that the ranks talked over, if they used sockets."""
+    if network.transport == SOCKETS:
+        return network.interface
+    if job.workload.device == "cpu" and found.nodes and not network.transport:
+        return next(iter(found.nodes.values())).ranks_interface  # gloo has nothing but sockets
+    return None
 
 
 def slow_links(links: Sequence[Link], slurm: Slurm) -> Findings:
@@ -121,11 +141,7 @@ def slow_links(links: Sequence[Link], slurm: Slurm) -> Findings:
     usual = rates[-1 - len(rates) // 4]
     slow = [each for each in links if each.bytes_per_s < _SLOW_LINK * usual]
     partners = Counter(node for each in links for node in each.nodes)
-    faults = Counter(node for each in slow for node in each.nodes)
-    suspects = [node for node in faults if faults[node] == partners[node] > 1]
-    if len(suspects) == len(partners):  # no link is sound, so go by who sends slowly
-        senders = Counter(each.nodes[0] for each in slow)
-        suspects = [node for node in suspects if senders[node] == partners[node]]
+    suspects = _slow_nodes(slow, partners)
     for node in sorted(suspects):
         own = max(each.bytes_per_s for each in slow if node in each.nodes)
         message = (
@@ -133,14 +149,27 @@ def slow_links(links: Sequence[Link], slurm: Slurm) -> Findings:
             f"where other nodes get {rate(usual)}"
         )
         yield _avoiding("slow-node", [node], message, slurm)
-    for link in (each for each in slow if not set(each.nodes) & set(suspects)):
+    for link in slow:
         sender, receiver = link.nodes
+        if sender in suspects or receiver in suspects:
+            continue
         message = f"{sender} sends to {receiver} at {rate(link.bytes_per_s)}"
         if len(links) == 1:
             message += f", and receives from it at {rate(usual)}; --nodes 4 tells which is at fault"
         else:
             message += f", where other links carry {rate(usual)}"
-        yield _avoiding("slow-link", link.nodes, message, slurm, [sender])
+        yield _avoiding("slow-link", link.nodes, message, slurm, bad=[sender])
+
+
+def _slow_nodes(slow: Sequence[Link], partners: Counter[str]) -> list[str]:
+    """Those that have several links, all of them slow. `partners` counts each node's links."""
+    faults = Counter(node for each in slow for node in each.nodes)
+    suspects = [node for node in faults if faults[node] == partners[node] > 1]
+    if len(suspects) < len(partners):
+        return suspects
+    # No link is sound, so go by who sends slowly.
+    senders = Counter(each.nodes[0] for each in slow)
+    return [node for node in suspects if senders[node] == partners[node]]
 
 
 def slow_devices(job: Job, ranks: Sequence[RankFacts]) -> Findings:
@@ -168,7 +197,7 @@ def binding(job: Job, ranks: Sequence[RankFacts]) -> Findings:
         message = f"the ranks on {short[0]} have {counted(len(cpus[short[0]]), 'CPU')}, not {asked}"
         arguments = shlex.join([*job.slurm.srun_args, "--cpu-bind=none"])
         remedy = f"--set slurm.srun_args={shlex.quote(arguments)}"
-        yield CheckFinding(check="binding", nodes=short, message=message, remedy=remedy)
+        yield Finding("binding", message, remedy, nodes=short)
     far = [r for r in ranks if r.cpus_near_gpu and not set(r.cpus) & set(r.cpus_near_gpu)]
     if far and job.slurm.bind != "gpu":
         message = (
@@ -176,44 +205,56 @@ def binding(job: Job, ranks: Sequence[RankFacts]) -> Findings:
             f"beside its GPU are {spans(far[0].cpus_near_gpu or ())}"
         )
         remedy = "--set slurm.bind=gpu --set slurm.options.gres-flags=enforce-binding"
-        yield CheckFinding(check="binding", nodes=_nodes_of(far), message=message, remedy=remedy)
+        yield Finding("binding", message, remedy, nodes=_nodes_of(far))
 
 
-def environment(job: Job, ranks: Sequence[RankFacts], *, needs_hpcbench: bool) -> Findings:
-    if needs_hpcbench and (lacking := [each for each in ranks if not each.hpcbench]):
-        python = lacking[0].python
-        message = f"the ranks' Python, {python}, does not have hpcbench, which the workload needs"
-        where = "in the image, " if job.slurm.container else ""
-        remedy = f"{where}install hpcbench with {shlex.quote(python)} -m pip"
-        yield CheckFinding(
-            check="environment", nodes=_nodes_of(lacking), message=message, remedy=remedy
+def environment(job: Job, ranks: Sequence[RankFacts]) -> Findings:
+    """A Python that cannot run the built-in workload, and ranks that are unlike the others."""
+    if lacking := [each for each in ranks if each.import_error]:
+        first = lacking[0]
+        message = (
+            f"the ranks' Python {first.python_version}, {first.python}, cannot import the built-in "
+            f"workload: {first.import_error}"
         )
+        remedy = (
+            "it needs Python 3.11 or later and hpcbench's dependencies: install those with "
+            f"{shlex.quote(first.python)} -m pip"
+        )
+        if job.slurm.container:
+            remedy += ", in the image"
+        elif job.slurm.python:
+            remedy += ", or remove slurm.python to use hpcbench's own"
+        yield Finding("environment", message, remedy, "error", _nodes_of(lacking))
+    if not ranks:
+        return
     for check, key in (("environment", "torch"), ("mixed-devices", "device")):
-        kinds = Counter(getattr(each, key) for each in ranks)
-        if odd := [each for each in ranks if getattr(each, key) != kinds.most_common(1)[0][0]]:
+        usual = mode(getattr(each, key) for each in ranks)
+        if odd := [each for each in ranks if getattr(each, key) != usual]:
             message = (
                 f"the {key} of rank {odd[0].rank} on {odd[0].node} is {getattr(odd[0], key)}, and "
-                f"that of the others {kinds.most_common(1)[0][0]}"
+                f"that of the others {usual}"
             )
             yield _avoiding(check, _nodes_of(odd), message, job.slurm)
 
 
 def from_launch(warnings: Iterable[Finding], ranks: Sequence[RankFacts]) -> Findings:
-    """What the job's launchers warned of, as any run's would."""
+    """What the job's launchers warned of, as any run's would, with the remedy as a flag."""
     for warning in warnings:
         if warning.check in _LAUNCH_REMEDIES:
             check, remedy = _LAUNCH_REMEDIES[warning.check]
-            nodes = _nodes_of(ranks)
-            yield CheckFinding(check=check, nodes=nodes, message=warning.message, remedy=remedy)
+            yield Finding(check, warning.message, remedy, nodes=_nodes_of(ranks))
 
 
-def combined(found: Sequence[CheckFinding], slurm: Slurm) -> list[CheckFinding]:
+def combined(found: Sequence[Finding], slurm: Slurm) -> list[Finding]:
     """A later `--set` of a key replaces an earlier one, so each excludes all the bad nodes."""
-    bad = sorted({node for each in found for node in each.avoids})
-    return [
-        each.model_copy(update={"remedy": exclude_flag(bad, slurm)}) if each.avoids else each
-        for each in found
-    ]
+    bad = {node for each in found if isinstance(each, _Exclusion) for node in each.excluded}
+    remedy = exclude_flag(sorted(bad), slurm)
+    merged = []
+    for each in found:
+        if isinstance(each, _Exclusion):
+            each = Finding(each.check, each.message, remedy, each.severity, each.nodes)
+        merged.append(each)
+    return merged
 
 
 def flops(per_s: float) -> str:
@@ -256,13 +297,21 @@ def _culprits(found: Connections, failed: Sequence[Connection]) -> list[str]:
     # A node may also fail in one direction only, or with some of its peers.
     common = set.intersection(*({each.node, each.peer} for each in failed))
     involved = {node for each in failed for node in (each.node, each.peer)}
-    if not working:
-        first = failed[0].peer
-        others = [c for c in found.tried if c.route == RANKS and first not in (c.node, c.peer)]
-        own = [c for c in found.tried if c.route == RANKS and c.peer == first]
-        first_is_cut_off = others and not any(c.error for c in others) and all(c.error for c in own)
-        return [first] if failed[0].route == RENDEZVOUS and first_is_cut_off else []
-    return sorted(involved - working or common or involved)
+    if working:
+        return sorted(involved - working or common or involved)
+    # Every rendezvous goes to the first node, so only another route tells if that is at fault.
+    first = failed[0].peer
+    if failed[0].route == RENDEZVOUS and _is_cut_off(found, first):
+        return [first]
+    return []
+
+
+def _is_cut_off(found: Connections, node: str) -> bool:
+    """Whether no other node reaches this one's ranks, while they do reach each other's."""
+    tried = [each for each in found.tried if each.route == RANKS]
+    to_it = [each.error for each in tried if each.peer == node]
+    among_others = [each.error for each in tried if node not in (each.node, each.peer)]
+    return all(to_it) and bool(among_others) and not any(among_others)
 
 
 def _nodes_of(ranks: Iterable[RankFacts]) -> list[str]:
@@ -270,9 +319,15 @@ def _nodes_of(ranks: Iterable[RankFacts]) -> list[str]:
 
 
 def _avoiding(
-    check: str, nodes: Sequence[str], message: str, slurm: Slurm, bad: Sequence[str] = ()
-) -> CheckFinding:
+    check: str,
+    nodes: Sequence[str],
+    message: str,
+    slurm: Slurm,
+    *,
+    bad: Sequence[str] = (),
+    severity: Severity = "warning",
+) -> Finding:
     """A finding whose remedy is to exclude its nodes, or only the `bad` ones."""
-    bad = list(bad or nodes)
-    remedy = exclude_flag(bad, slurm)
-    return CheckFinding(check=check, nodes=list(nodes), message=message, remedy=remedy, avoids=bad)
+    excluded = tuple(bad or nodes)
+    remedy = exclude_flag(excluded, slurm)
+    return _Exclusion(check, message, remedy, severity, list(nodes), excluded)

@@ -1,30 +1,36 @@
 """What each rank of a check runs: it describes itself, and times its device and the network.
 
-It runs as a user's script would, in a Python that may be older and lack hpcbench,
-so it uses only torch.
+It runs as a user's script would, so it needs only torch, from Python 3.9. The MODULEs are those
+that the spec's own workload would import.
 
-    rank_program.py DEVICE FILE
+    rank_program.py DEVICE FILE [MODULE ...]
 """
 
-import importlib.util
+from __future__ import annotations
+
+import importlib
 import json
 import os
 import platform
+import re
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from hpcbench.cluster.kit import topology
+from hpcbench.cluster.kit.collectives import PASSES, allocate, bus_bandwidth
+
 _SMALLEST_BYTES = 2**10
 _LARGEST_BYTES = {"cuda": 2**30, "cpu": 2**26}
+_ALWAYS_BYTES = 2**18
+"""Sizes up to this are all timed, since on a busy machine even a small message can take long."""
 _LONG_ENOUGH_S = 0.1
 """A collective gets no larger message once it takes this long."""
 _TRANSFER_S = 0.3
@@ -32,22 +38,24 @@ _REPEATS, _MOST_REPEATS = 3, 21
 _ROUNDS = 3
 _SUSPECT = 0.75
 """A link under this share of the best one is timed again, in case the first time was disturbed."""
-_ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def main(kind: str, path: str) -> None:
+def main(kind: str, path: str, *modules: str) -> None:
     device = torch.device(kind, int(os.environ["LOCAL_RANK"]) if kind == "cuda" else 0)
     if kind == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if kind == "cuda" else "gloo", timeout=timedelta(seconds=90))
-    ranks = _gathered(_describe(device))
-    collectives = list(_collectives(device)) if len(ranks) > 1 else []
-    nodes = list(dict.fromkeys(each["node"] for each in ranks))
-    links = []
+    own = _describe(device)
+    nodes = list(dict.fromkeys(_gathered(own["node"])))
+    collectives, links = [], []
+    if dist.get_world_size() > 1:
+        collectives = [row for name in PASSES for row in _collective_sizes(name, device)]
     if len(nodes) > 1:
         bus = max(each["bus_bytes_per_s"] for each in collectives if each["name"] == "all-reduce")
         links = _links(device, nodes, bus)
+    # Last, so that the libraries' threads and settings disturb no timing.
+    own["import_error"] = _import_error(modules)
+    ranks = _gathered(own)
     if dist.get_rank() == 0:
         found = {"ranks": ranks, "collectives": collectives, "links": links}
         Path(path).write_text(json.dumps(found))
@@ -67,40 +75,37 @@ def pairings(count: int) -> list[list[tuple[int, int]]]:
 
 
 def _describe(device: torch.device) -> dict[str, Any]:
-    cpus = sorted(os.sched_getaffinity(0))
     name, near = platform.processor() or "CPU", None
     if device.type == "cuda":
-        gpu: Any = torch.cuda.get_device_properties(device)
-        name = gpu.name
-        with suppress(AttributeError):  # older releases of torch do not say where a GPU is
-            bus = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-            near = _cpu_list(f"/sys/bus/pci/devices/{bus}/local_cpulist") or None
+        name = torch.cuda.get_device_name(device)
+        near = topology.cpus_near_gpu(device.index) or None
+    # Where the system hides its cores, each CPU counts as one.
+    cpus = topology.affinity()
+    cores = sorted(topology.cpu_list(core)[0] for core in topology.cores_of(cpus))
     return {
         "rank": dist.get_rank(),
-        "node": os.environ.get("SLURMD_NODENAME") or platform.node(),
+        "node": topology.host_name(),
         "python": sys.executable,
         "python_version": platform.python_version(),
-        "torch": torch.__version__,
-        "hpcbench": importlib.util.find_spec("hpcbench") is not None,
+        "torch": str(torch.__version__),
         "device": name,
         "cpus": cpus,
-        "cores": sorted(set(map(_core_of, cpus))),
-        "node_cores": len(set(map(_core_of, range(os.cpu_count() or 1)))),
+        "cores": cores or cpus,
+        "node_cores": len(topology.machine_cores()) or os.cpu_count() or 1,
         "cpus_near_gpu": near,
         "flops_per_s": _matrix_product(device),
     }
 
 
-def _core_of(cpu: int) -> int:
-    siblings = _cpu_list(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-    return min(siblings, default=cpu)
-
-
-def _cpu_list(path: str) -> list[int]:
-    with suppress(OSError, ValueError):
-        spans = [span.split("-") for span in Path(path).read_text().split(",")]
-        return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]
-    return []
+def _import_error(modules: Sequence[str]) -> str:
+    """Really importing them also finds a Python or a library that is too old."""
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    except Exception as error:  # a library may raise anything as it loads
+        first_line = str(error).strip().partition("\n")[0]
+        return f"{type(error).__name__}: {first_line}"
+    return ""
 
 
 def _matrix_product(device: torch.device) -> float:
@@ -113,58 +118,73 @@ def _matrix_product(device: torch.device) -> float:
     return 2 * size**3 / best_s
 
 
-def _collectives(device: torch.device) -> Iterator[dict[str, Any]]:
+def _collective_sizes(name: str, device: torch.device) -> Iterator[dict[str, Any]]:
+    """One collective's times, at sizes that grow by factors of 4."""
     ranks = dist.get_world_size()
-    for name, passes in (("all-reduce", 2), ("all-gather", 1), ("reduce-scatter", 1)):
-        wanted, time_s = _SMALLEST_BYTES, 0.0
-        while wanted < 4 * ranks:
-            wanted *= 4
-        # On a busy machine even a small message can take long, so the time alone does not end it.
-        while wanted <= _LARGEST_BYTES[device.type] and (
-            time_s < _LONG_ENOUGH_S or wanted <= 2**18
-        ):
-            share = wanted // 4 // ranks
-            size = 4 * share * ranks
-            whole, part = (torch.zeros(count, device=device) for count in (share * ranks, share))
-            operation = {
-                "all-reduce": partial(dist.all_reduce, whole),
-                "all-gather": partial(_ALL_GATHER, whole, part),
-                "reduce-scatter": partial(_REDUCE_SCATTER, part, whole),
-            }[name]
-            # The first call sets up buffers, and lines the ranks up.
-            first_s = _slowest(device, _timed(device, operation))
-            repeats = max(_REPEATS, min(_MOST_REPEATS, int(_LONG_ENOUGH_S / first_s)))
-            time_s = _slowest(device, median(_timed(device, operation) for _ in range(repeats)))
-            bus = size * passes * (ranks - 1) / ranks / time_s
-            yield {
-                "name": name,
-                "ranks": ranks,
-                "bytes": size,
-                "time_s": time_s,
-                "bus_bytes_per_s": bus,
-            }
-            wanted *= 4
+    least = 4 * ranks  # one float32 for each rank
+    wanted = _SMALLEST_BYTES
+    while wanted < least:
+        wanted *= 4
+    while wanted <= _LARGEST_BYTES[device.type]:
+        size = wanted - wanted % least
+        time_s = _collective_s(name, size, device)
+        if time_s is None:
+            return
+        yield {
+            "name": name,
+            "ranks": ranks,
+            "bytes": size,
+            "time_s": time_s,
+            "bus_bytes_per_s": bus_bandwidth(name, size, ranks, time_s),
+        }
+        wanted *= 4
+        if time_s >= _LONG_ENOUGH_S and wanted > _ALWAYS_BYTES:
+            return
+
+
+def _collective_s(name: str, size: int, device: torch.device) -> float | None:
+    """The slowest rank's time; None if a rank has no room, or the backend no such collective."""
+    collective = allocate(name, size, device)
+    if _slowest(device, collective is None) or collective is None:
+        return None
+    try:
+        first_s = _slowest(device, collective.time(calls=1, rounds=1))
+    except RuntimeError as error:
+        # The gloo of torch 2.1 has only all-reduce. Every rank is told so before anything is sent.
+        if re.search("no support for|does not support", str(error)):
+            return None
+        raise
+    rounds = max(_REPEATS, min(_MOST_REPEATS, int(_LONG_ENOUGH_S / first_s)))
+    return _slowest(device, collective.time(calls=1, rounds=rounds))
 
 
 def _links(device: torch.device, nodes: list[str], bus_bytes_per_s: float) -> list[dict[str, Any]]:
+    """The rate between each pair of nodes, in both directions."""
     per_node = dist.get_world_size() // len(nodes)
     size = min(bus_bytes_per_s * _TRANSFER_S / per_node, _LARGEST_BYTES[device.type])
     message = torch.zeros(int(size) // 4 + 1, device=device)
     rounds = pairings(len(nodes))
-    turns = [*rounds, *([(b, a) for a, b in pairs] for pairs in rounds)]
-    rates = dict.fromkeys((pair for pairs in turns for pair in pairs), 0.0)
-    for again in (False, True):
-        floor = _SUSPECT * max(rates.values())
-        for pairs in turns:
-            if pairs := [pair for pair in pairs if not again or rates[pair] < floor]:
-                _transfer(device, pairs, message[:1], per_node)  # makes the connections
-                for _ in range(_REPEATS if again else _REPEATS - 1):
-                    times = _transfer(device, pairs, message, per_node)
-                    for pair in pairs:
-                        rates[pair] = max(rates[pair], message.nbytes * per_node / times[pair[0]])
+    turns = rounds + [[(b, a) for a, b in pairs] for pairs in rounds]
+    rates = {pair: 0.0 for pairs in turns for pair in pairs}
+
+    def keep_best(pairs: list[tuple[int, int]], repeats: int) -> None:
+        _transfer(device, pairs, message[:1], per_node)  # makes the connections
+        for _ in range(repeats):
+            times = _transfer(device, pairs, message, per_node)
+            for pair in pairs:
+                rates[pair] = max(rates[pair], message.nbytes * per_node / times[pair[0]])
+
+    for pairs in turns:
+        keep_best(pairs, _REPEATS - 1)
+    floor = _SUSPECT * max(rates.values())
+    for pairs in turns:
+        if suspects := [pair for pair in pairs if rates[pair] < floor]:
+            keep_best(suspects, _REPEATS)
+
     links = []
-    for a, b in sorted(tuple(sorted(pair)) for pairs in rounds for pair in pairs):
-        a, b = (a, b) if rates[a, b] <= rates[b, a] else (b, a)
+    for a, b in sorted(pair for pair in rates if pair[0] < pair[1]):
+        if rates[a, b] > rates[b, a]:
+            a, b = b, a  # the slower direction comes first
         rate, reverse = rates[a, b], rates[b, a]
         links.append(
             {"nodes": [nodes[a], nodes[b]], "bytes_per_s": rate, "reverse_bytes_per_s": reverse}
@@ -205,16 +225,16 @@ def _timed(device: torch.device, operation: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _slowest(device: torch.device, time_s: float) -> float:
-    """The largest of the ranks' times. It also serves as a barrier."""
-    value = torch.tensor([float(time_s)], device=device)
+def _slowest(device: torch.device, own: float) -> float:
+    """The largest of the ranks' values. It also serves as a barrier."""
+    value = torch.tensor([float(own)], device=device)
     dist.all_reduce(value, dist.ReduceOp.MAX)
     return value.item()
 
 
-def _gathered(facts: dict[str, Any]) -> list[Any]:
+def _gathered(own: object) -> list[Any]:
     everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, facts)
+    dist.all_gather_object(everyone, own)
     return everyone
 
 

@@ -1,12 +1,11 @@
 """What a check's job writes, and what `check` returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
-
 from hpcbench.files import Record
+from hpcbench.findings import Finding
 from hpcbench.store.attempt_files import Note
 from hpcbench.store.network import Network
 
@@ -75,8 +74,8 @@ class RankFacts(Record):
     python: str
     python_version: str
     torch: str
-    hpcbench: bool
-    """Whether its Python has hpcbench."""
+    import_error: str = ""
+    """Why its Python cannot import the built-in workload, if the spec has one."""
     device: str
     cpus: list[int]
     cores: list[int]
@@ -117,23 +116,12 @@ class RankMeasurements(Note):
     collectives: list[Collective] = []
 
 
-class CheckFinding(Record):
-    """Something wrong with the cluster or the settings, and what to do about it."""
-
-    check: str
-    nodes: list[str]
-    message: str
-    remedy: str
-    avoids: list[str] = Field(default=[], exclude=True, repr=False)
-    """The nodes that its remedy excludes."""
-
-
 @dataclass(frozen=True)
 class Checkup:
     """The outcome of `check`. What a failed job did not get to is empty."""
 
     folder: Path
-    findings: list[CheckFinding]
+    findings: list[Finding]
     ranks: list[RankFacts] = field(repr=False)
     links: list[Link] = field(repr=False)
     collectives: list[Collective] = field(repr=False)
@@ -141,8 +129,9 @@ class Checkup:
     network: Network | None = field(repr=False)
 
     def to_json(self) -> dict[str, Any]:
-        lists = ("findings", "links", "collectives", "ranks")
+        lists = ("links", "collectives", "ranks")
         return {
+            "findings": [asdict(each) for each in self.findings],
             **{key: [each.model_dump(mode="json") for each in getattr(self, key)] for key in lists},
             "interfaces": [{"name": k, "bytes_per_s": v} for k, v in self.interfaces.items()],
             "network": self.network.model_dump(mode="json") if self.network else None,

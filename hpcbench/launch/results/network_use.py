@@ -4,11 +4,12 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import mode
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from hpcbench.cluster.kit.network import NodeTraffic
+from hpcbench.cluster.kit.network import NcclStatement, NodeTraffic
 from hpcbench.findings import Finding
 from hpcbench.spec.slurm import Slurm
 from hpcbench.store.job import Job
@@ -95,31 +96,48 @@ def rate(bytes_per_s: float) -> str:
 
 
 def _network(job: Job, nodes: Sequence[NodeTraffic], message_bytes: float) -> Network:
-    sent: Counter[str] = Counter()
-    for node in nodes:
-        sent.update({name: pair[0] for name, pair in node.traffic.items()})
-    everywhere = [name for name in _fast(nodes[0]) if all(name in _fast(each) for each in nodes)]
-    facts: dict[str, Any] = {"sent_bytes": dict(sent), "fast_devices": everywhere}
+    """By NCCL's own word if there is one, else by the counters, else by gloo's rules."""
+    facts: dict[str, Any] = {"sent_bytes": _sent(nodes), "fast_devices": _fast_everywhere(nodes)}
     carriers = [_carrier(node, job.workload.device, message_bytes) for node in nodes]
-    counted = Counter(carriers).most_common(1)[0][0] if all(carriers) else None
+    carrier = mode(carriers) if all(carriers) else None
     if statements := [node.nccl for node in nodes if node.nccl]:
-        # One node on sockets holds up all of them.
-        said = min(statements, key=lambda each: each.transport != SOCKETS)
-        over_tcp = said.transport == SOCKETS or said.provider in _TCP_PROVIDERS
-        interface = (counted if over_tcp else None) or said.device or said.provider
-        transport = SOCKETS if over_tcp else said.transport
+        transport, interface = _as_stated(statements, carrier)
         return Network(transport=transport, interface=interface, source="nccl", **facts)
-    if counted:
-        transport = RDMA if any(counted in node.adapters for node in nodes) else SOCKETS
-        return Network(transport=transport, interface=counted, source="counters", **facts)
-    on_cpu = job.workload.device == "cpu"
-    if on_cpu and job.workload.timing == "recorder" and (name := nodes[0].gloo_interface):
+    if carrier:
+        transport = RDMA if any(carrier in node.adapters for node in nodes) else SOCKETS
+        return Network(transport=transport, interface=carrier, source="counters", **facts)
+    reason = "no interface carried much traffic both ways"
+    if job.workload.device != "cpu":
+        return Network(reason=f"NCCL named no network, and {reason}", **facts)
+    if job.workload.timing == "recorder" and (name := nodes[0].gloo_interface):
         # Nodes with one address are parts of one machine.
         is_one_machine = len({node.addresses.get(name) for node in nodes}) == 1
         interface = "lo" if is_one_machine else name
         return Network(transport=SOCKETS, interface=interface, source="gloo", **facts)
-    reason = "no interface carried much traffic both ways"
-    return Network(reason=reason if on_cpu else f"NCCL named no network, and {reason}", **facts)
+    return Network(reason=reason, **facts)
+
+
+def _sent(nodes: Sequence[NodeTraffic]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for node in nodes:
+        for name, (sent, _) in node.traffic.items():
+            total[name] += sent
+    return dict(total)
+
+
+def _fast_everywhere(nodes: Sequence[NodeTraffic]) -> list[str]:
+    devices = [_fast(node) for node in nodes]
+    return [name for name in devices[0] if all(name in each for each in devices)]
+
+
+def _as_stated(statements: Sequence[NcclStatement], carrier: str | None) -> tuple[str, str | None]:
+    """The transport and the interface. Over TCP, the counters know the interface best."""
+    # One node on sockets holds up all of them.
+    said = min(statements, key=lambda each: each.transport != SOCKETS)
+    named = said.device or said.provider
+    if said.transport == SOCKETS or said.provider in _TCP_PROVIDERS:
+        return SOCKETS, carrier or named
+    return said.transport, named
 
 
 def _carrier(node: NodeTraffic, device: str, message_bytes: float) -> str | None:
@@ -154,10 +172,10 @@ def _faster_network(
     """The problem and its remedy, if the run left a faster network unused."""
     if network.transport != SOCKETS or network.interface == "lo":
         return None
-    used, equipped = network.interface, [node for node in nodes if _fast(node)]
+    used = network.interface
     went = f"the traffic went over sockets on {used}" if used else "the traffic went over sockets"
+    equipped = [node for node in nodes if _fast(node)]
     better = _faster_interface(used, equipped or nodes) if used else None
-    flags = [interface_flags(better)] if better else []
     # gloo has only sockets, so for CPU ranks they are right if the interface is.
     could_use_rdma = equipped and (network.source == "nccl" or job.workload.device == "cuda")
     if could_use_rdma:
@@ -166,17 +184,36 @@ def _faster_network(
         name, kind = better, fast_kind(better) or "a faster link"
     else:
         return None
-    if equipped and (lacking := [node.node for node in nodes if not _fast(node)]):
-        problem = f"{went}, and {kind} ({name}) is down or missing on {listing(lacking)}"
-        return problem, " ".join([exclude_flag(lacking, job.slurm), *flags])
+    if equipped and len(equipped) < len(nodes):
+        return _lacking_nodes(f"{went}, and {kind} ({name})", nodes, better, job.slurm)
     problem = f"{went}, while the nodes have {kind} ({name})"
-    if not could_use_rdma:
-        return problem, flags[0]
-    if variable := _variable_against_rdma(kind, nodes[0].settings):
-        problem += f", which {variable}={nodes[0].settings[variable]} may keep NCCL from"
-        return problem, _without(variable, job.slurm)
-    remedy = _missing_library(kind, job.slurm)
-    return problem, f"{remedy}. Until then, use {better}: {flags[0]}" if better else remedy
+    if could_use_rdma:
+        return _kept_from_rdma(problem, kind, nodes[0].settings, better, job.slurm)
+    return problem, interface_flags(name)
+
+
+def _lacking_nodes(
+    opening: str, nodes: Sequence[NodeTraffic], better: str | None, slurm: Slurm
+) -> tuple[str, str]:
+    """The problem and its remedy, where only some nodes have the fast network."""
+    lacking = [node.node for node in nodes if not _fast(node)]
+    remedy = exclude_flag(lacking, slurm)
+    if better:
+        remedy += f" {interface_flags(better)}"
+    return f"{opening} is down or missing on {listing(lacking)}", remedy
+
+
+def _kept_from_rdma(
+    problem: str, kind: str, settings: Mapping[str, str], better: str | None, slurm: Slurm
+) -> tuple[str, str]:
+    """The problem and its remedy, where NCCL could have used RDMA on every node."""
+    if variable := _variable_against_rdma(kind, settings):
+        problem += f", which {variable}={settings[variable]} may keep NCCL from"
+        return problem, _without(variable, slurm)
+    remedy = _missing_library(kind, slurm)
+    if better:
+        remedy += f". Until then, use {better}: {interface_flags(better)}"
+    return problem, remedy
 
 
 def _faster_interface(used: str, nodes: Sequence[NodeTraffic]) -> str | None:
