@@ -7,6 +7,7 @@ import shlex
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from hpcbench.campaign import plan
 from hpcbench.campaign.cancel import cancel
@@ -16,9 +17,10 @@ from hpcbench.cluster.check import findings
 from hpcbench.cluster.check.records import Checkup, Connections, RankMeasurements
 from hpcbench.errors import HpcbenchError, InputError
 from hpcbench.findings import Finding
-from hpcbench.slurm.limits import Limits, find_limits
+from hpcbench.slurm.limits import Limits
 from hpcbench.spec import Spec
 from hpcbench.spec.loading import as_spec
+from hpcbench.spec.slurm import Slurm
 from hpcbench.spec.workload import Workload
 from hpcbench.store.folder import MANIFEST, SMOKE
 from hpcbench.store.job import RESULT, USER_FILES, Job
@@ -32,6 +34,12 @@ _TIME = timedelta(minutes=5)
 _PROGRAM = Path(findings.__file__).with_name("rank_program.py")
 
 
+class _Shape(NamedTuple):
+    nodes: int
+    gpus_per_node: int
+    cpus_per_gpu: int
+
+
 def check(spec: Spec | str | os.PathLike[str], *, nodes: int | None = None) -> Checkup:
     """Run the check on whole nodes, by default two, and wait for it.
 
@@ -42,32 +50,29 @@ def check(spec: Spec | str | os.PathLike[str], *, nodes: int | None = None) -> C
         raise InputError(f"--nodes: {nodes} is not from 1 to {MAX_NODES:,}")
     if spec.workload.device == "mps":
         raise InputError("workload.device: check runs on a SLURM cluster, which has no mps")
-    limits = find_limits(spec.slurm)
-    nodes, gpus_per_node, cpus_per_gpu = _shape(spec, limits, nodes)
-    # Importing an image can take minutes.
-    time = max(spec.slurm.time, _TIME) if spec.slurm.container else _TIME
-    time = min(time, timedelta(seconds=limits.max_time_s)) if limits.max_time_s else time
-    fitted = {"gpus_per_node": gpus_per_node, "time": time, "pack": False, "max_attempts": 1}
-    spec = spec.model_copy(update={"slurm": spec.slurm.model_copy(update=fitted)})
-    folders = (plan.default_folder(spec) / SMOKE / f"check-{number}" for number in count(1))
-    folder = next(each for each in folders if not each.exists()).absolute()
-    logger.info("Checking %s. This waits for its job; Ctrl-C cancels it.", counted(nodes, "node"))
+    planner = plan.Planner(spec.slurm)
+    limits = planner.limits(spec.slurm)
+    shape = _shape(spec, limits, nodes)
+    spec = _check_spec(spec, shape, _time_limit(spec.slurm, limits))
+    numbered = (plan.default_folder(spec) / SMOKE / f"check-{number}" for number in count(1))
+    folder = next(each for each in numbered if not each.exists()).absolute()
+    size = counted(shape.nodes, "node")
+    logger.info("Checking %s. This waits for its job; Ctrl-C cancels it.", size)
     try:
-        own_spec = _check_spec(spec, nodes, cpus_per_gpu)
-        status = start_campaign(own_spec, folder, kind="check", wait=True)
+        status = start_campaign(spec, folder, kind="check", wait=True, planner=planner)
     except KeyboardInterrupt:
         if (folder / MANIFEST).exists():
             cancel(folder)
         raise
-    if status.runs[0].state not in ("done", "failed"):
-        run = status.runs[0]
+    run = status.runs[0]
+    if run.state not in ("done", "failed"):
         cancel(folder)
         raise HpcbenchError(f"the check did not run: its job is {run.state}. {run.detail}".strip())
     return _conclude(status)
 
 
-def _shape(spec: Spec, limits: Limits, nodes: int | None) -> tuple[int, int, int]:
-    """Nodes, GPUs a node and cores a GPU: whole nodes and the grid's most cores, within limits."""
+def _shape(spec: Spec, limits: Limits, nodes: int | None) -> _Shape:
+    """Whole nodes and the grid's most cores, within the limits."""
     in_all = min(limits.max_gpus or math.inf, limits.max_cpus or math.inf)
     gpus = int(min(limits.gpus_per_node or spec.slurm.gpus_per_node, in_all))
     gpus = min(gpus, limits.cpus_per_node or gpus)
@@ -76,10 +81,19 @@ def _shape(spec: Spec, limits: Limits, nodes: int | None) -> tuple[int, int, int
     if nodes > most:
         raise InputError(f"--nodes: {nodes} is over the {most} that a job can have here")
     cpus = min(limits.cpus_per_node or math.inf, (limits.max_cpus or math.inf) / nodes)
-    return nodes, gpus, int(min(max(spec.grid.cpus_per_gpu), cpus / gpus))
+    return _Shape(nodes, gpus, int(min(max(spec.grid.cpus_per_gpu), cpus / gpus)))
 
 
-def _check_spec(spec: Spec, nodes: int, cpus_per_gpu: int) -> Spec:
+def _time_limit(slurm: Slurm, limits: Limits) -> timedelta:
+    time = _TIME
+    if slurm.container:
+        time = max(time, slurm.time)  # importing an image can take minutes
+    if limits.max_time_s:
+        time = min(time, timedelta(seconds=limits.max_time_s))
+    return time
+
+
+def _check_spec(spec: Spec, shape: _Shape, time: timedelta) -> Spec:
     """The spec's `slurm` section and budget, around the check's own program."""
     device = "cpu" if spec.workload.device == "cpu" else plan.ON_SLURM
     results = f"{{attempt_dir}}/{RankMeasurements.FILE}"
@@ -92,10 +106,12 @@ def _check_spec(spec: Spec, nodes: int, cpus_per_gpu: int) -> Spec:
                 "timing": "wall",
                 "device": device,
             },
-            "grid": {"gpus": nodes * spec.slurm.gpus_per_node, "cpus_per_gpu": cpus_per_gpu},
+            "grid": {"gpus": shape.nodes * shape.gpus_per_node, "cpus_per_gpu": shape.cpus_per_gpu},
         }
     )
     sections = {name: getattr(own, name) for name in ("workload", "grid", "batch", "measure")}
+    fitted = {"gpus_per_node": shape.gpus_per_node, "time": time, "pack": False, "max_attempts": 1}
+    sections["slurm"] = spec.slurm.model_copy(update=fitted)
     return spec.model_copy(update=sections)
 
 

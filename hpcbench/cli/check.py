@@ -8,7 +8,7 @@ import typer
 
 from hpcbench.cli.options import Json, Set, SpecFile
 from hpcbench.cli.output import print_json, print_table, say, styled
-from hpcbench.text import counted, listing, short_number
+from hpcbench.text import counted, listing
 
 if TYPE_CHECKING:
     from hpcbench.cluster.check.records import Checkup
@@ -49,19 +49,23 @@ def check(
 def _show_ranks(checkup: "Checkup") -> None:
     from hpcbench.cluster.check.findings import flops, spans
 
-    if not (ranks := checkup.ranks):
+    ranks = checkup.ranks
+    if not ranks:
         return
-    first, on_gpu = ranks[0], any(each.cpus_near_gpu for each in ranks)
+    first = ranks[0]
     say(f"\nThe ranks run Python {first.python_version} and torch {first.torch} on {first.device}:")
     say(first.python, indent=2)
+    on_gpu = any(each.cpus_near_gpu for each in ranks)
+    header = ["rank", "node", "cores", "CPU IDs"]
+    if on_gpu:
+        header.append("beside its GPU")
     slowest = sorted(ranks, key=lambda each: each.flops_per_s)[:_MOST_ROWS]
-    rows = [
-        [str(each.rank), each.node, str(len(each.cores)), spans(each.cpus)]
-        + ([spans(each.cpus_near_gpu or ())] if on_gpu else [])
-        + [flops(each.flops_per_s)]
-        for each in sorted(slowest, key=lambda each: each.rank)
-    ]
-    header = ["rank", "node", "cores", "CPUs", *(["beside its GPU"] if on_gpu else [])]
+    rows = []
+    for each in sorted(slowest, key=lambda each: each.rank):
+        row = [str(each.rank), each.node, str(len(each.cores)), spans(each.cpus)]
+        if on_gpu:
+            row.append(spans(each.cpus_near_gpu or ()))
+        rows.append([*row, flops(each.flops_per_s)])
     say()
     print_table([*header, "matrix product"], rows, left=(1,))
     _say_left_out(len(ranks), "rank")
@@ -70,28 +74,33 @@ def _show_ranks(checkup: "Checkup") -> None:
 def _show_network(checkup: "Checkup") -> None:
     from hpcbench.launch.results.network_use import rate
 
-    if network := checkup.network:
+    network = checkup.network
+    if network or checkup.interfaces:
+        say()
+    if network and network.transport:
         over = f" on {network.interface}" if network.interface else ""
-        transport = (
-            f"{network.transport}{over}" if network.transport else f"unknown: {network.reason}"
-        )
-        say(f"\nThe network in use: {transport}.")
+        say(f"The network in use: {network.transport}{over}.")
+    elif network:
+        say(f"The network in use is unknown: {network.reason}.")
     if checkup.interfaces:
         rates = (f"{rate(value)} on {name}" for name, value in checkup.interfaces.items())
         say(f"One TCP stream gets {listing(rates)}.")
-    if links := sorted(checkup.links, key=lambda each: each.bytes_per_s):
+    if checkup.links:
+        slowest = sorted(checkup.links, key=lambda each: each.bytes_per_s)[:_MOST_ROWS]
         rows = [
-            [*each.nodes, rate(each.bytes_per_s), rate(each.reverse_bytes_per_s)] for each in links
+            [*each.nodes, rate(each.bytes_per_s), rate(each.reverse_bytes_per_s)]
+            for each in slowest
         ]
         say()
-        print_table(["from", "to", "bandwidth", "back"], rows[:_MOST_ROWS], left=(0, 1))
-        _say_left_out(len(links), "link")
+        print_table(["from", "to", "bandwidth", "back"], rows, left=(0, 1))
+        _say_left_out(len(checkup.links), "link")
 
 
 def _show_collectives(checkup: "Checkup") -> None:
     from hpcbench.launch.results.network_use import rate
 
-    if not (collectives := checkup.collectives):
+    collectives = checkup.collectives
+    if not collectives:
         return
     cells = {(each.bytes, each.name): rate(each.bus_bytes_per_s) for each in collectives}
     names = list(dict.fromkeys(each.name for each in collectives))
@@ -112,14 +121,15 @@ def _show_findings(checkup: "Checkup") -> None:
         else:
             say(finding.remedy, indent=2)
     if any("--set" in each.remedy for each in checkup.findings):
-        say("\nGive a --set to check and submit, or put its key in the spec.")
+        say("\nRun check again with the --set, then put its key in the spec.")
     elif not checkup.findings:
         say("\nNothing is wrong.")
 
 
 def _size(size: int) -> str:
-    power = min(size.bit_length() // 10, 3)  # a size is rounded down to whole shares of the ranks
-    return f"{short_number(size / 1024**power)} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+    """The power of 2 that was rounded down to whole shares of the ranks: `1 KiB` for 1,020."""
+    thousands, rest = divmod((size - 1).bit_length(), 10)
+    return f"{2**rest} {('B', 'KiB', 'MiB', 'GiB')[thousands]}"
 
 
 def _say_left_out(count: int, noun: str) -> None:

@@ -62,6 +62,8 @@ def test_a_slow_interface_and_a_slow_node_are_named_and_their_remedies_work(fabr
         )
     assert "The network in use: Socket on ib0." in shown.stdout
     assert "Nothing is wrong." in shown.stdout
+    assert shown.stdout.startswith("Checking 2 nodes.")
+    assert shown.stdout.splitlines()[1] == ""  # nothing is said of a campaign and its runs
     assert " n2 " not in shown.stdout
     assert max(len(line) for line in shown.stdout.splitlines() if "python" not in line) <= 80
 
