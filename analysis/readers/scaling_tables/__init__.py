@@ -270,22 +270,23 @@ class _Table:
             raise InputError("sums up other rows")
         size, value = self.sizes.of(row), self.speeds.of(row)
         if size is None or value is None:
-            column, kind = (self.value, "number") if size else (self.sizes.column, "whole number")
-            cell = numbers.shown(row[column])[:40]
-            if size and self.value.rate and numbers.split_unit(cell)[2]:
-                kind = f"number of {self.value.rate.label}"
-            problem = f"is `{cell}`, not a positive {kind}" if cell else "is empty"
-            raise InputError(f"`{column.heading}` {problem}")
-        if failure := self._failure(row):
+            raise InputError(self._why_unreadable(row, has_size=bool(size)))
+        failure = self._failure(row)
+        if failure:
             raise InputError(failure)
         scaling = self.scalings[self.settings.series_key(row)]
         if self.options.scaling not in (None, scaling):
             return None
         rate, times = self.value.rate, self.sizes.having("time")
-        throughput = value * self._devices(row, size) if rate else None
-        time_s = value if not rate else self.speeds.of(row, times[0]) if len(times) == 1 else None
-        if (work := self.work.fixed) and scaling != "strong":
-            rate, throughput = work, work.period_s / value
+        if rate:
+            throughput = value * self._devices(row, size)
+            time_s = self.speeds.of(row, times[0]) if len(times) == 1 else None
+        else:
+            throughput = None
+            time_s = value
+        if self.work.fixed and scaling != "strong":
+            rate = self.work.fixed
+            throughput = rate.period_s / value
         cpus = next((numbers.parse_size(row[c]) for c in self.sizes.having("cores each")), None)
         readings = self.settings.readings
         identity = (*((key, read(row)) for key, read in readings.items()), ("table", self.checksum))
@@ -303,6 +304,20 @@ class _Table:
             time_s=time_s,
             details=self._tokens(row, throughput),
         )
+
+    def _why_unreadable(self, row: SheetRow, *, has_size: bool) -> str:
+        """What is wrong with a row's size or, if it has one, with its time or throughput."""
+        column = self.value if has_size else self.sizes.column
+        cell = numbers.shown(row[column])[:40]
+        if not cell:
+            return f"`{column.heading}` is empty"
+        if not has_size:
+            expected = "whole number"
+        elif self.value.rate and numbers.split_unit(cell)[2]:  # The cell has a unit of its own.
+            expected = f"number of {self.value.rate.label}"
+        else:
+            expected = "number"
+        return f"`{column.heading}` is `{cell}`, not a positive {expected}"
 
     def _tokens(self, row: SheetRow, throughput: float | None) -> dict[str, float]:
         """The tokens a second, where a column gives the tokens in what the throughput counts."""

@@ -142,36 +142,63 @@ def as_speed(index: int, heading: str) -> Column | None:
     words = words_of(re.sub(r"\b([TS])/s\b", lambda m: _INITIALS[m[1]], heading[:200]))
     for pattern, spelled_out in _SPELLINGS.items():
         words = re.sub(pattern, spelled_out, words)
-    each = _EACH.search(words)
-    total = " ".join(_EACH.sub("", words).split())
-    throughput = Column(index, heading, "throughput", each[1] if each else "")
+    per_device = _EACH.search(words)
+    device = per_device[1] if per_device else ""
+    words = " ".join(_EACH.sub("", words).split())
+
     # `ns/day` is a rate, while `hours/ns` and `time / s` are times.
-    rate = re.search(rf"(\w+) per ({_PERIOD})\b", total)
-    if rate and SECONDS.get(rate[1], 0) > SECONDS[rate[2]]:
-        return Column(index, heading, "time", unit_s=SECONDS[rate[1]])
-    if rate and not re.search(_TIME, rate[1]) and not re.search(_THROUGHPUT, rate[1]):
-        period = "s" if SECONDS[rate[2]] == 1 else rate[2]
-        spelled = re.search(rf"(?:\w+-)?{re.escape(rate[1])}", heading, re.IGNORECASE)
-        work = spelled[0] if spelled and not spelled[0].istitle() else rate[1]
-        work = rate[1] if rate[1] == "tokens" else work
-        found = Rate(f"{work}/{period}", work, SECONDS[rate[2]])
-        return replace(throughput, rate=found, multiple=_multiple(heading, total, rate))
-    units = [word for word in total.split() if word in SECONDS]
-    if re.search(_THROUGHPUT, total) and (rate or not (units or re.search(_TIME, total))):
-        bracketed = re.search(r"[(\[](.+?)[)\]]", heading)
-        label = bracketed[1] if bracketed else heading
-        label = re.sub(r"(?i)[ _]?(?:/ ?|per[ _])(?:gpu|node|device)", "", label) if each else label
-        return replace(throughput, rate=Rate(label[:30] or "throughput"))
-    if re.search(_TIME, total) or (
-        units and re.match(rf"(?:\w+ )?(?:{_PERIOD})(?: per| to |$)", total)
-    ):
-        if "min" in units[:-1] or re.match(r"min .*time", total):  # `min time` is the least time.
-            units = [unit for position, unit in enumerate(units) if position or unit != "min"]
-        unit_s = SECONDS[units[0]] if units else None
-        if clock := re.search(r"\b(?:hh? mm|mm? ss)\b", total):
-            unit_s = 3600 if clock[0].startswith("h") and not total.endswith("ss") else 1
-        return Column(index, heading, "time", unit_s=unit_s)
+    per_period = re.search(rf"(\w+) per ({_PERIOD})\b", words)
+    if per_period:
+        work, period = per_period.groups()
+        if SECONDS.get(work, 0) > SECONDS[period]:
+            return Column(index, heading, "time", unit_s=SECONDS[work])
+        if not re.search(_TIME, work) and not re.search(_THROUGHPUT, work):
+            rate = _rate(heading, work, period)
+            multiple = _multiple(heading, words, per_period)
+            return Column(index, heading, "throughput", device, rate=rate, multiple=multiple)
+
+    time_units = [word for word in words.split() if word in SECONDS]
+    says_time = re.search(_TIME, words)
+    if re.search(_THROUGHPUT, words) and (per_period or not (time_units or says_time)):
+        label = _throughput_label(heading, per_device=bool(per_device))
+        return Column(index, heading, "throughput", device, rate=Rate(label))
+    leads_with_unit = time_units and re.match(rf"(?:\w+ )?(?:{_PERIOD})(?: per| to |$)", words)
+    if says_time or leads_with_unit:
+        return Column(index, heading, "time", unit_s=_time_unit_s(words, time_units))
     return None
+
+
+def _rate(heading: str, work: str, period: str) -> Rate:
+    """The work keeps the heading's spelling, as `TFLOP` does, unless that is only a capital."""
+    spelled = re.search(rf"(?:\w+-)?{re.escape(work)}", heading, re.IGNORECASE)
+    if spelled and not spelled[0].istitle() and work != "tokens":
+        work = spelled[0]
+    period_s = SECONDS[period]
+    if period_s == 1:
+        period = "s"
+    return Rate(f"{work}/{period}", work, period_s)
+
+
+def _throughput_label(heading: str, *, per_device: bool) -> str:
+    """For a throughput in a unit that is not understood: what is in brackets, or the heading."""
+    bracketed = re.search(r"[(\[](.+?)[)\]]", heading)
+    label = bracketed[1] if bracketed else heading
+    if per_device:
+        label = re.sub(r"(?i)[ _]?(?:/ ?|per[ _])(?:gpu|node|device)", "", label)
+    return label[:30] or "throughput"
+
+
+def _time_unit_s(words: str, units: list[str]) -> float | None:
+    """The seconds in the unit of a time, if its heading gives one. `units` are those it names."""
+    clock = re.search(r"\b(?:hh? mm|mm? ss)\b", words)
+    if clock:
+        is_hours_and_minutes = clock[0].startswith("h") and not words.endswith("ss")
+        return 3600 if is_hours_and_minutes else 1
+    # `min time` is the least time.
+    min_means_least = "min" in units[:-1] or re.match(r"min .*time", words)
+    if min_means_least and units[:1] == ["min"]:
+        units = units[1:]
+    return SECONDS[units[0]] if units else None
 
 
 def _multiple(heading: str, words: str, rate: re.Match[str]) -> float:

@@ -166,23 +166,43 @@ class _Finder:
         if not re.search(r"\d", below[0].text):
             if heading_of(below[0], options, below[1:]):
                 return None  # A title can look like a heading.
-            if len(below[0].cells) > 1:
-                pairs = zip_longest(row.cells, below[0].cells, fillvalue="")
-                both = SheetRow(row.line, [f"{heading} {unit}".strip() for heading, unit in pairs])
-                if heading_of(both, options, below[1:]):
-                    row, skip = both, 1
-        filled = [each for each in below if len(each.cells) > 1 and re.search(r"\d", each.text)]
-        if delimiter.startswith(" "):
-            filled = [each for each in filled if len(each.cells) == len(row.cells)]
+            with_units = _joined_with_units(row, below[0])
+            if with_units and heading_of(with_units, options, below[1:]):
+                row, skip = with_units, 1
+        filled = _rows_of_figures(row, below, delimiter)
         if not filled:
             return None
         columns = _columns(row, options, filled)
-        if missing := _missing(columns, filled):
+        missing = _missing(columns, filled)
+        if missing:
             is_grid = delimiter != " " and len(filled[0].cells) == len(row.cells)
-            if is_grid and not numeric and len(missing) < self._lacking:
-                headings = listing([f"`{c.heading[:40]}`" for c in columns if c.heading], 20)
-                self.nearest = f"line {row.line} has {headings}: name {' and '.join(missing)}"
-                self._lacking = len(missing)
+            if is_grid and not numeric:
+                self._note_near_miss(row, columns, missing)
             return None
-        later = (heading_of(each, options) for each in below[skip : below.index(filled[0]) + 1])
-        return None if any(later) else (columns, skip)
+        # Of several rows that could be the heading, the one nearest to the figures is.
+        down_to_figures = below[skip : below.index(filled[0]) + 1]
+        if any(heading_of(each, options) for each in down_to_figures):
+            return None
+        return columns, skip
+
+    def _note_near_miss(self, row: SheetRow, columns: list[Column], missing: list[str]) -> None:
+        """Keep the heading that lacks least, to name it if no table is found."""
+        if len(missing) < self._lacking:
+            headings = listing([f"`{c.heading[:40]}`" for c in columns if c.heading], 20)
+            self.nearest = f"line {row.line} has {headings}: name {' and '.join(missing)}"
+            self._lacking = len(missing)
+
+
+def _joined_with_units(heading: SheetRow, units: SheetRow) -> SheetRow | None:
+    """One heading from a row of names and the row of units under it."""
+    if len(units.cells) < 2:
+        return None
+    pairs = zip_longest(heading.cells, units.cells, fillvalue="")
+    return SheetRow(heading.line, [f"{name} {unit}".strip() for name, unit in pairs])
+
+
+def _rows_of_figures(heading: SheetRow, below: list[SheetRow], delimiter: str) -> list[SheetRow]:
+    rows = [row for row in below if len(row.cells) > 1 and re.search(r"\d", row.text)]
+    if delimiter.startswith(" "):  # Prose splits at spaces too, into any number of cells.
+        return [row for row in rows if len(row.cells) == len(heading.cells)]
+    return rows

@@ -27,23 +27,37 @@ def counts_in(cell: Cell, unit: str = "") -> tuple[dict[str, int], str]:
 
     `unit` is the heading's, which a bare number counts.
     """
-    if size := parse_size(cell):
+    size = parse_size(cell)
+    if size:
         return ({unit: size} if unit else {}), ""
     if not isinstance(cell, str) or len(cell) > 100:
         return {}, ""
+    counts = _counts_with_units(cell, unit or GPUS)
+    # A device's name stays, since it may tell one series from another.
+    rest = _COUNTED.sub(lambda match: f" {match[3] or ''} ", cell)
+    leading = re.match(r"(\d{1,9})(?: ?[x×*] ?(\d{1,2})\b)?(?:$| ?[x×(]| (?=[^\W\d]))", rest)
+    if leading and unit and unit not in counts:
+        number, factor = leading.groups()
+        if not (factor and unit == "nodes"):  # `2x4` is not 8 nodes
+            counts[unit] = int(number) * int(factor or 1)
+            rest = rest[leading.end() :]
+    label = " ".join(re.sub(_FILLERS, " ", rest).split())
+    if re.fullmatch(r"[\dx ]*", label):
+        label = ""
+    return counts, label
+
+
+def _counts_with_units(cell: str, default_unit: str) -> dict[str, int]:
+    """The first count of each unit that a cell names. A bare device name counts the default."""
     counts: dict[str, int] = {}
     for match in _COUNTED.finditer(cell):
-        found = size_unit((match[4] or match[5] or "").lower()) or (unit or GPUS)
-        number = 1 if match[2].isalpha() else parse_size(match[2]) or 0
-        counts.setdefault(found, number * int(match[1] or 1))
-    rest = _COUNTED.sub(lambda match: f" {match[3] or ''} ", cell)
+        factor, number, _, unit_after_name, unit_alone = match.groups()
+        unit = size_unit((unit_after_name or unit_alone or "").lower()) or default_unit
+        count = 1 if number.isalpha() else parse_size(number) or 0  # `single`, `one`
+        counts.setdefault(unit, count * int(factor or 1))
     if {"nodes", GPUS} <= counts.keys() and re.search(_PER_NODE, cell, re.IGNORECASE):
         counts[GPUS] *= counts["nodes"]
-    lead = re.match(r"(\d{1,9})(?: ?[x×*] ?(\d{1,2})\b)?(?:$| ?[x×(]| (?=[^\W\d]))", rest)
-    if unit and unit not in counts and lead and not (lead[2] and unit == "nodes"):
-        counts[unit], rest = int(lead[1]) * int(lead[2] or 1), rest[lead.end() :]
-    label = " ".join(re.sub(_FILLERS, " ", rest).split())
-    return counts, "" if re.fullmatch(r"[\dx ]*", label) else label
+    return counts
 
 
 @dataclass
@@ -134,26 +148,17 @@ class Sizes:
 
     def _read_words(self, column: Column) -> None:
         """Turn cells such as `4 GPUs on 1 node` into a column for each unit, and one of labels."""
-        own = column.unit if column.role == "size" else ""
-        found = [counts_in(row[column], own) for row in self.rows]
-        if own and not any(counts for counts, _ in found) and not column.named:
+        own_unit = column.unit if column.role == "size" else ""
+        found = [counts_in(row[column], own_unit) for row in self.rows]
+        counts_by_row = [counts for counts, _ in found]
+        units = list(dict.fromkeys(unit for counts in counts_by_row for unit in counts))
+        if own_unit and not units and not column.named:
             # As a column `GPU` of names is.
             self.columns[self.columns.index(column)] = replace(column, role="setting", unit="")
             return
-        units = list(dict.fromkeys(unit for counts, _ in found for unit in counts))
         for unit in units:
-            cells: list[Cell] = [float(c[unit]) if unit in c else "" for c, _ in found]
-            if unit == own:
-                for row, cell in zip(self.rows, cells, strict=True):
-                    row.derived[column.index] = cell or row[column]
-            elif not self.counting(unit):
-                # The text stays where it counts nothing, so that a message can quote it.
-                kept = [
-                    cell if counts else row[column]
-                    for row, cell, (counts, _) in zip(self.rows, cells, found, strict=True)
-                ]
-                self._add(Column(0, column.heading, "size", unit), cells if own else kept)
-        if units and not own:
+            self._take_counts(column, own_unit, unit, counts_by_row)
+        if units and not own_unit:
             self.columns[self.columns.index(column)] = replace(column, role="remark")
         labels: list[Cell] = [label if counts else "" for counts, label in found]
         if len(set(labels)) > 1:
@@ -161,6 +166,26 @@ class Sizes:
             self._add(
                 Column(0, f"{column.heading} text", "setting" if several else "other"), labels
             )
+
+    def _take_counts(
+        self, column: Column, own_unit: str, unit: str, counts_by_row: list[dict[str, int]]
+    ) -> None:
+        """Put a column's counts of one unit in place of its text, or in a new column."""
+        if unit == own_unit:
+            for row, counts in zip(self.rows, counts_by_row, strict=True):
+                row.derived[column.index] = float(counts.get(unit, 0)) or row[column]
+            return
+        if self.counting(unit):
+            return
+        cells: list[Cell] = []
+        for row, counts in zip(self.rows, counts_by_row, strict=True):
+            if unit in counts:
+                cells.append(float(counts[unit]))
+            elif counts or own_unit:
+                cells.append("")
+            else:  # The text stays where it counts nothing, so that a message can quote it.
+                cells.append(row[column])
+        self._add(Column(0, column.heading, "size", unit), cells)
 
     def _add(self, column: Column, cells: Sequence[Cell]) -> None:
         self.columns.append(column := replace(column, index=-len(self.columns)))

@@ -87,12 +87,13 @@ def markdown_tables(text: str) -> Iterator[tuple[str, str, Iterator[SheetRow]]]:
     """Each table in a document: its section's name, the text just above it, and its rows."""
     lines = text.split("\n")
     rules = {n for n, line in enumerate(lines) if {"|", "-"} <= set(line) <= set("|-:+ \t")}
-    section, above, start = "", [""], None
-    for n, line in enumerate([*lines, "."]):
-        follows_row = n > 0 and "|" in lines[n - 1] and n - 1 not in rules
-        opens = "|" in line and n not in rules and n + 1 in rules and not follows_row
-        opens = opens and (start is None or n - 1 not in rules)
-        if start is not None and (opens or (line.strip() and "|" not in line)):
+    section = ""
+    above = [""]
+    start = None  # the heading of the table that is being read
+    for n, line in enumerate([*lines, "."]):  # The added line ends a table at the end of the text.
+        opens = _heads_a_table(lines, rules, n, in_table=start is not None)
+        is_prose = line.strip() and "|" not in line
+        if start is not None and (opens or is_prose):
             rows = "\n".join(each.strip().removeprefix("|") for each in lines[start:n])
             yield section, " ".join([section, *above[-3:]]), split(rows, "|", start + 1)
             above, start = [], None
@@ -102,6 +103,17 @@ def markdown_tables(text: str) -> Iterator[tuple[str, str, Iterator[SheetRow]]]:
             section, above = _text(line.strip("# ")), []
         elif start is None and line.strip():
             above.append(line)
+
+
+def _heads_a_table(lines: list[str], rules: set[int], n: int, *, in_table: bool) -> bool:
+    """Whether line `n` is a heading. `rules` holds the numbers of lines such as `|---|---|`."""
+    is_row_above_rule = n + 1 in rules and n not in rules and "|" in lines[n]
+    if not is_row_above_rule:
+        return False
+    if n - 1 in rules:  # Some tables have a rule above the heading, and others between all rows.
+        return not in_table
+    follows_a_row = n > 0 and "|" in lines[n - 1]
+    return not follows_a_row
 
 
 def worksheets(path: Path) -> list[tuple[str, Iterator[SheetRow]]]:

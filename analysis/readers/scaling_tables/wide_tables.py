@@ -80,26 +80,36 @@ def _worded_sizes(heading: Sequence[Cell]) -> _Across | None:
 def _from_sizes(rows: Sequence[SheetRow], across: _Across, options: Options) -> LongTable:
     """Each row is another measure of one series, such as its time, or else a series of its own."""
     first, *body = [row for row in rows if len(row.cells) > 1]
-    if _role(across.heading, options) != "size" or (
-        min(across.sizes) == 1 and any(_role(row.cells[0], options) in SPEEDS for row in body)
-    ):
-        columns = list(zip_longest(first.cells, *(row.cells for row in body), fillvalue=""))
-        turned = [(across.heading, *columns[0][1:]), *(columns[index] for index in across.sizes)]
-        return LongTable([SheetRow(first.line, list(cells)) for cells in turned])
+    if _role(across.heading, options) != "size":
+        return _transposed(first, body, across)
+    has_one_label = min(across.sizes) == 1
+    if has_one_label and any(_role(row.cells[0], options) in SPEEDS for row in body):
+        return _transposed(first, body, across)
+    return _from_series(first, body, across)
+
+
+def _transposed(first: SheetRow, body: list[SheetRow], across: _Across) -> LongTable:
+    """Each row becomes a column, headed by its first cell."""
+    columns = list(zip_longest(first.cells, *(row.cells for row in body), fillvalue=""))
+    heading = (across.heading, *columns[0][1:])
+    turned = [heading, *(columns[index] for index in across.sizes)]
+    return LongTable([SheetRow(first.line, list(cells)) for cells in turned])
+
+
+def _from_series(first: SheetRow, body: list[SheetRow], across: _Across) -> LongTable:
+    """Each figure becomes a row, with its size and the labels of its series."""
     corner = "" if across.in_corner or 0 in across.sizes else shown(first.cells[0])
     figures = across.measure or (corner if as_speed(0, corner) else "value")
     others = [index for index in range(len(first.cells)) if index not in across.sizes]
-    labels = [
-        "series" if index == 0 and corner in ("", figures) else first.cells[index]
-        for index in others
-    ]
-    long = [
-        SheetRow(row.line, [size, *_cells(row, [index, *others])])
-        for row in body
-        for index, size in across.sizes.items()
-        if _cells(row, [index]) != [""]
-    ]
-    return LongTable([SheetRow(first.line, [across.heading, figures, *labels]), *long], figures)
+    labels = _cells(first, others)
+    if 0 in others and corner in ("", figures):  # The corner does not say what the rows are.
+        labels[0] = "series"
+    long = [SheetRow(first.line, [across.heading, figures, *labels])]
+    for row in body:
+        for index, size in across.sizes.items():
+            if _cells(row, [index]) != [""]:
+                long.append(SheetRow(row.line, [size, *_cells(row, [index, *others])]))
+    return LongTable(long, figures)
 
 
 def _from_repeats(rows: Sequence[SheetRow], options: Options) -> LongTable | None:
