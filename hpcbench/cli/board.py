@@ -29,7 +29,8 @@ def show_status(status: Status) -> None:
     _show_what_was_measured(status)
     states = ", ".join(f"{count:,} {state}" for state, count in status.counts.most_common())
     spent = f"{short_number(status.gpu_hours)} {'rank' if on_cpu else 'GPU'}-hours spent"
-    if idle := sum(run.idle_gpu_hours for run in status.runs):
+    idle = sum(run.idle_gpu_hours for run in status.runs)
+    if idle:
         spent += f", and {short_number(idle)} on the idle GPUs of whole nodes"
     say(f"\n{counted(len(status.runs), 'run')}: {states}. {spent}.")
     show_next(status)
@@ -37,28 +38,31 @@ def show_status(status: Status) -> None:
 
 def show_next(status: Status) -> None:
     """The command that moves the campaign on. It is not wrapped, so that it can be pasted."""
-    folder, counts = shlex.quote(str(status.folder)), status.counts
+    print(f"Next: {_next_step(status)}")
+
+
+def _next_step(status: Status) -> str:
+    folder = shlex.quote(str(status.folder))
+    counts = status.counts
     if counts["failed"] or counts["unsubmitted"] or any(run.left_held for run in status.runs):
-        command = f"resubmit {folder}"
-    elif away := next((run for run in status.runs if run.moved_from), None):
-        home = shlex.quote(printable(str(away.moved_from)))
-        if away.state in LIVE:
-            print(f"Next: move the folder back to {home}, or: hpcbench cancel {folder}")
-            return
-        command = f"status {home}  # the original"
-    elif any(run.stuck for run in status.runs):
-        command = f"cancel {folder}  # then: resubmit --only RUN --set slurm.KEY=VALUE"
-    elif any(counts[state] for state in (*LIVE, "unknown")):
-        command = f"status {folder} --watch"
-    elif counts["cancelled"]:
-        command = f"resubmit {folder} --only '*'"
-    elif (status.folder / TUNED_SPEC).exists():
-        command = f"submit {shlex.quote(str(status.folder / TUNED_SPEC))}"
-    elif status.campaign.is_smoke:
-        command = "submit, without --smoke"
-    else:
-        command = f"report {folder}"
-    print(f"Next: hpcbench {command}")
+        return f"hpcbench resubmit {folder}"
+    moved = next((run for run in status.runs if run.moved_from), None)
+    if moved:
+        home = shlex.quote(printable(str(moved.moved_from)))
+        if moved.state in LIVE:
+            return f"move the folder back to {home}, or: hpcbench cancel {folder}"
+        return f"hpcbench status {home}  # the original"
+    if any(run.stuck for run in status.runs):
+        return f"hpcbench cancel {folder}  # then: resubmit --only RUN --set slurm.KEY=VALUE"
+    if any(counts[state] for state in (*LIVE, "unknown")):
+        return f"hpcbench status {folder} --watch"
+    if counts["cancelled"]:
+        return f"hpcbench resubmit {folder} --only '*'"
+    if (status.folder / TUNED_SPEC).exists():
+        return f"hpcbench submit {shlex.quote(str(status.folder / TUNED_SPEC))}"
+    if status.campaign.is_smoke:
+        return "hpcbench submit, without --smoke"
+    return f"hpcbench report {folder}"
 
 
 def _show_grid(runs: list[RunStatus], size: str) -> None:
@@ -90,31 +94,40 @@ def _show_notes(runs: list[RunStatus]) -> None:
     groups = _grouped(noted, lambda e: (e.state, e.cause, e.detail, e.warnings))
     if groups:
         say()
-    for first, *others in list(groups.values())[:_MOST_GROUPS]:
-        names = listing([each.run.id for each in (first, *others)], most=2)
-        state = first.state + (f" ({first.cause})" if first.cause else "")
-        if first.state in LIVE:
-            never = ", which waiting will not clear" if first.stuck and not first.moved_from else ""
-            say(f"{names}: {state}: {first.detail}{never}")
-            continue
-        print(f"{names}: {styled(state, _STYLES.get(first.state, 'none'))}")
-        for line in (first.detail, *(f"Warning: {warning}" for warning in first.warnings)):
-            if line:
-                say(line, indent=2)
-        if first.log:
-            print(printable(f"  {first.log}"))
+    for alike in list(groups.values())[:_MOST_GROUPS]:
+        _show_note(alike)
     if len(groups) > _MOST_GROUPS:
         say(f"... and {len(groups) - _MOST_GROUPS:,} more notes; --json lists every run.")
 
 
+def _show_note(alike: list[RunStatus]) -> None:
+    first = alike[0]
+    names = listing([each.run.id for each in alike], most=2)
+    state = f"{first.state} ({first.cause})" if first.cause else first.state
+    if first.state in LIVE:
+        never = ", which waiting will not clear" if first.stuck and not first.moved_from else ""
+        say(f"{names}: {state}: {first.detail}{never}")
+        return
+    print(f"{names}: {styled(state, _STYLES.get(first.state, 'none'))}")
+    if first.detail:
+        say(first.detail, indent=2)
+    for warning in first.warnings:
+        say(f"Warning: {warning}", indent=2)
+    if first.log:
+        print(printable(f"  {first.log}"))
+
+
 def _show_what_was_measured(status: Status) -> None:
-    """For an unchanged script, what hpcbench took as its model, a step and a sample."""
+    """For an unchanged program, what hpcbench took as its model, a step and a sample."""
     done = next((each for each in status.runs if each.state == "done"), None)
-    result = done and status.campaign.attempt(done.run.id, done.attempt or 0).valid_result()
+    if done is None:
+        return
+    result = status.campaign.attempt(done.run.id, done.attempt or 0).valid_result()
     if not (result and result.observed.taken_as):
         return
     workload = status.campaign.spec.workload
-    say(f"\nMeasured without changes to {Path(workload.script or '').name or workload.module}:")
+    program = Path(workload.script or "").name or workload.module or "the command"
+    say(f"\nMeasured without changes to {program}:")
     for subject, explanation in result.explanations().items():
         say(f"- {subject}: {explanation}")
 

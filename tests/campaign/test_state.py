@@ -84,7 +84,7 @@ def test_a_job_in_the_queue_is_never_over(seen):
 @given(observations)
 def test_a_failed_query_is_never_a_failure(seen):
     assert decide(Observation(**vars(seen) | {"queue_problem": "down"})).state == "unknown"
-    if seen.accounts_problem and not (seen.queued or seen.row or seen.cancelled):
+    if seen.accounts_problem and not (seen.queued or seen.final_row or seen.cancelled):
         assert decide(seen).state == "unknown"
 
 

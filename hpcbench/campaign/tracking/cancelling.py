@@ -24,7 +24,7 @@ def cancel_runs(campaign: Campaign, ids: Collection[str] | None) -> list[str]:
     cancelled: list[str] = []
     # SLURM may refuse to cancel a colleague's jobs, and then their `--wait` must go on too.
     if any(each.intent.user != current_user() for each in read_submissions(campaign).values()):
-        cancelled += _end(read_status(campaign), ids)
+        cancelled += _cancel_live_runs(read_status(campaign), ids)
     # A submitter looks for this record after it has recorded its job and before it releases it.
     # So either it sees the record, or the status below sees its job.
     try:
@@ -36,8 +36,9 @@ def cancel_runs(campaign: Campaign, ids: Collection[str] | None) -> list[str]:
             error.strerror,
         )
     status = read_status(Campaign.open(campaign.folder))
-    cancelled += _end(status, ids)
-    if unknown := [each for each in _chosen(status, ids) if each.state == "unknown"]:
+    cancelled += _cancel_live_runs(status, ids)
+    unknown = [each for each in _chosen(status, ids) if each.state == "unknown"]
+    if unknown:
         raise HpcbenchError(
             f"{counted(len(unknown), 'run')} may still be alive, such as {unknown[0].run.id}: "
             f"{unknown[0].detail}"
@@ -49,10 +50,10 @@ def _chosen(status: Status, ids: Collection[str] | None) -> list[RunStatus]:
     return [each for each in status.runs if ids is None or each.run.id in ids]
 
 
-def _end(status: Status, ids: Collection[str] | None) -> list[str]:
+def _cancel_live_runs(status: Status, ids: Collection[str] | None) -> list[str]:
     chosen = _chosen(status, ids)
     live = [each for each in chosen if each.state in LIVE]
-    job_ids, names = _jobs_to_end(status, ids, live)
+    job_ids, names = _jobs_to_cancel(status, ids, live)
     users = {each.intent.user for each in status.submissions.values()}
     if names:
         job_ids |= queue.live_jobs(queue.read_queue(users), names)
@@ -62,54 +63,67 @@ def _end(status: Status, ids: Collection[str] | None) -> list[str]:
     for each in chosen:
         folder = status.campaign.attempt(each.run.id, each.attempt or 0).folder
         # A program may go on after its result is written.
-        goes_on = each.state == "done" and not (folder / Ended.FILE).exists()
-        if each.state in LIVE or goes_on or _is_unseen_local(each):
-            # In a job that goes on for other runs, only this file stops the attempt.
-            is_needed = each.state in LIVE and not _is_among(each, job_ids, names)
-            with suppress(*(() if is_needed else (OSError,))):
+        may_go_on = each.state == "done" and not (folder / Ended.FILE).exists()
+        if each.state in LIVE and not _is_among(each, job_ids, names):
+            # Its job goes on for other runs, so only this file stops it: a failure must show.
+            (folder / CANCELLED).touch()
+        elif each.state in LIVE or may_go_on or _is_unseen_local(each):
+            with suppress(OSError):
                 (folder / CANCELLED).touch()
     return [each.run.id for each in live]
 
 
 def _stop_jobs(job_ids: set[str], users: set[str]) -> None:
     """The queue decides: scancel fails for a job that has just ended, and may refuse in silence."""
-    said = ""
+    scancel_error = ""
     try:
         queue.cancel_jobs(job_ids)
     except SlurmError as error:
-        said = f"\n{error}"
-    if left := sorted(queue.not_stopping(queue.read_queue(users), job_ids)):
+        scancel_error = f"\n{error}"
+    left = sorted(queue.not_stopping(queue.read_queue(users), job_ids))
+    if left:
         owners = listing(sorted(users))
-        raise HpcbenchError(f"SLURM did not cancel {listing(left)}, submitted by {owners}{said}")
+        raise HpcbenchError(
+            f"SLURM did not cancel {listing(left)}, submitted by {owners}{scancel_error}"
+        )
 
 
-def _jobs_to_end(
+def _jobs_to_cancel(
     status: Status, ids: Collection[str] | None, live: list[RunStatus]
 ) -> tuple[set[str], set[str]]:
     """The ids of the jobs that no other run needs, and the names of those to find in the queue."""
+    job_ids: set[str] = set()
+    names: set[str] = set()
     if ids is None:
-        own = [s for s in status.submissions.values() if s.intent.resources and not s.original]
-        for submission in own:
+        for submission in status.submissions.values():
+            is_local = submission.intent.resources is None
+            if is_local or submission.original:  # a copied folder's jobs are the original's
+                continue
             if submission.outcome is None:
                 submission.give_up("cancelled while it was being submitted")
-        return set(), {submission.name for submission in own}
-
-    def jobs(runs: list[RunStatus]) -> set[tuple[str, str]]:
-        slots = (each.slot for each in runs if each.slot and each.slot.slurm_id)
-        return {(slot.submission.name, slot.job_id) for slot in slots}
+            names.add(submission.name)
+        return job_ids, names
 
     others = [each for each in status.runs if each.state in LIVE and each.run.id not in ids]
-    ending = jobs(live) - jobs(others)
-    return (
-        {job_id for _, job_id in ending if job_id != UNKNOWN_JOB},
-        {name for name, job_id in ending if job_id == UNKNOWN_JOB},
-    )
+    for name, job_id in _jobs_of(live) - _jobs_of(others):
+        if job_id == UNKNOWN_JOB:
+            names.add(name)
+        else:
+            job_ids.add(job_id)
+    return job_ids, names
+
+
+def _jobs_of(runs: list[RunStatus]) -> set[tuple[str, str]]:
+    """The name and id of each SLURM job that holds one of these runs."""
+    slots = [each.slot for each in runs if each.slot and each.slot.slurm_id]
+    return {(slot.submission.name, slot.job_id) for slot in slots}
 
 
 def _is_unseen_local(run: RunStatus) -> bool:
     """Whether a local runner that cannot be seen from here may hold it."""
-    slot = run.slot
-    return run.state == "unknown" and bool(slot and not (slot.slurm_id or slot.submission.original))
+    if run.state != "unknown" or run.slot is None:
+        return False
+    return not run.slot.slurm_id and not run.slot.submission.original
 
 
 def _is_among(run: RunStatus, job_ids: set[str], names: set[str]) -> bool:

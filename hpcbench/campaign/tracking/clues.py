@@ -4,7 +4,6 @@ import re
 import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from hpcbench.campaign.tracking import log_lines
 from hpcbench.campaign.tracking.log_lines import CONSEQUENCE, is_warning, line_at
@@ -17,7 +16,7 @@ from hpcbench.campaign.tracking.log_patterns import (
     NETWORK_CARD,
     SECONDARY,
     Symptom,
-    showing,
+    symptoms_of,
 )
 from hpcbench.store.attempt_files import LAUNCH_LOG, Ended, NodeEnd
 from hpcbench.store.verdict import Cause
@@ -93,95 +92,146 @@ def search(
         for log in logs:
             for found in symptom.pattern.finditer(log.text):
                 line = line_at(log.text, found.start())
-                if warnings or not is_warning(line):
-                    if symptom.meaning:
-                        line = f"{log_lines.clean(line, 390)} ({symptom.meaning})"
-                    yield Clue(symptom.cause, line, log, symptom.advice)
-                    break
+                if not warnings and is_warning(line):
+                    continue
+                if symptom.meaning:
+                    line = f"{log_lines.clean(line, 390)} ({symptom.meaning})"
+                yield Clue(symptom.cause, line, log, symptom.advice)
+                break
 
 
-def by_exceptions(evidence: Evidence) -> Iterator[Clue]:
+def exception_clues(evidence: Evidence) -> Iterator[Clue]:
     """The best explanation of each exception, unless another rank's death would cause it too."""
     for error in _exceptions(evidence):
-        yield from islice(_explanations(error, evidence), 1)
+        best = next(_explanations(error, evidence), None)
+        if best:
+            yield best
 
 
 def _explanations(error: Log, evidence: Evidence) -> Iterator[Clue]:
+    """Those of one exception, best first."""
     if error.cause:
         yield Clue(error.cause, error.text, error)
-    logs = [log for log in evidence.logs if log.path == error.path]
+    own_logs = [log for log in evidence.logs if log.path == error.path]
     for exception, symptoms in EXPLAINED_IN_LOG.items():
         if re.search(exception, error.text):
-            yield from search(logs, symptoms)
-    if re.search("(?i)NCCL error", error.text) and not re.search(r"Last error:\s*\S", error.text):
-        logs += [log for log in evidence.nccl_logs if log.node in (error.node, None)]
-        warned = [
-            replace(log, text="\n".join(re.findall("(?m)^.*NCCL WARN.*", log.text))) for log in logs
-        ]
-        yield from search(warned, FROM_PROGRAM)
-        if not _is_secondary(error):
-            yield from search(warned, [NCCL_WARNING])
+            yield from search(own_logs, symptoms)
+    yield from _nccl_warning_clues(error, own_logs, evidence)
     for clue in search([error], FROM_PROGRAM, warnings=True):
         if clue.cause == "environment":  # torch only warns of a GPU that fails to start
-            yield from search(evidence.logs, showing("hardware"), warnings=True)
+            yield from search(evidence.logs, symptoms_of("hardware"), warnings=True)
         yield clue
-    # Code that catches a failed import usually goes on without it.
-    earlier = search([replace(error, text=text) for text in error.earlier], FROM_PROGRAM)
-    yield from (clue for clue in earlier if clue.cause != "environment")
+    earlier = [replace(error, text=text) for text in error.earlier]
+    for clue in search(earlier, FROM_PROGRAM):
+        if clue.cause != "environment":  # code that catches a failed import goes on without it
+            yield clue
     if not _is_secondary(error) and not _exit_status(error):
         yield Clue("error", log_lines.headline(error.text), error)
 
 
-def by_program(evidence: Evidence, ended: Ended) -> Iterator[Clue]:
+def _nccl_warning_clues(error: Log, own_logs: list[Log], evidence: Evidence) -> Iterator[Clue]:
+    """Where an error of NCCL's does not say what happened, its warnings on that node may."""
+    is_from_nccl = re.search("(?i)NCCL error", error.text)
+    says_what_happened = re.search(r"Last error:\s*\S", error.text)
+    if not is_from_nccl or says_what_happened:
+        return
+    nccl_logs = [log for log in evidence.nccl_logs if log.node in (error.node, None)]
+    warnings = []
+    for log in own_logs + nccl_logs:
+        lines = re.findall("(?m)^.*NCCL WARN.*", log.text)
+        warnings.append(replace(log, text="\n".join(lines)))
+    yield from search(warnings, FROM_PROGRAM)
+    if not _is_secondary(error):
+        yield from search(warnings, [NCCL_WARNING])
+
+
+def program_clues(evidence: Evidence, ended: Ended) -> Iterator[Clue]:
     """Explanations, best first, for an attempt that nothing outside it stopped."""
-    yield from _killed_for_memory(evidence)
-    yield from by_exceptions(evidence)
+    yield from _memory_kills(evidence)
+    yield from exception_clues(evidence)
+
     failed = [end for end in evidence.node_ends if end.status and not end.signal]
-    if not failed:
+    logs = [_without_follow_on_errors(log) for log in evidence.logs if log.node]
+    if failed:
+        first_to_fail = evidence.host(failed[0])
+        logs.sort(key=lambda log: log.node != first_to_fail)
+    else:  # no node's program failed, so srun itself may have
         yield from search(evidence.launch_logs, FROM_SRUN)
-    logs = [_first_hand(log) for log in evidence.logs if log.node]
-    logs.sort(key=lambda log: not failed or log.node != evidence.host(failed[0]))
-    # What one rank raised on losing its peer is not the last words of that peer.
-    raised = {line for error in evidence.errors for line in error.text.splitlines()}
-    endings = {log.path: replace(log, text=log_lines.ending(log.text, raised)) for log in logs}
-    yield from search(list(endings.values()), FROM_PROGRAM)
+
+    # What a program printed last counts for more than an error that it may have survived.
+    tails = _tails(logs, evidence)
+    yield from search(list(tails.values()), FROM_PROGRAM)
     if ended.stopped == "hang":
         yield from search(logs, FROM_PROGRAM)
         yield from search(evidence.nccl_logs, [NETWORK_CARD])
         yield Clue("network", f"a rank hung: {ended.message}")
-    for error in evidence.errors:
-        ending = endings.get(error.path, replace(error, text=""))
-        if (status := _exit_status(error)) and not _is_secondary(ending):
-            yield Clue("error", _after(f"a rank exited with status {status}", ending), error)
+    yield from _exits(evidence, tails)
     for log in logs:
-        yield from _crashes(log, endings[log.path], evidence, ended)
+        yield from _crashes(log, tails[log.path], evidence, ended)
+
     yield from search(logs, FROM_PROGRAM)
     yield from search([*logs, *evidence.nccl_logs], [NETWORK_CARD])
     yield from search([*_exceptions(evidence), *logs], SECONDARY)
-    for end in evidence.node_ends[:1]:
-        if end.signal:
-            yield Clue("error", f"stopped by {_signal_name(end.signal)} before it had finished")
+    yield from _unrecognised(evidence, ended, logs, tails)
+
+
+def _tails(logs: list[Log], evidence: Evidence) -> dict[str, Log]:
+    """The last lines of each log, by its path."""
+    # What one rank raised on losing its peer is not the last output of that peer.
+    raised: set[str] = set()
+    for error in evidence.errors:
+        raised.update(error.text.splitlines())
+    return {log.path: replace(log, text=log_lines.last_lines(log.text, raised)) for log in logs}
+
+
+def _exits(evidence: Evidence, tails: dict[str, Log]) -> Iterator[Clue]:
+    """The ranks that called `sys.exit`, with what their node printed before."""
+    for error in evidence.errors:
+        status = _exit_status(error)
+        tail = tails.get(error.path, replace(error, text=""))
+        if status and not _is_secondary(tail):
+            yield Clue(
+                "error", _with_last_output(f"a rank exited with status {status}", tail), error
+            )
+
+
+def _unrecognised(
+    evidence: Evidence, ended: Ended, logs: list[Log], tails: dict[str, Log]
+) -> Iterator[Clue]:
+    """What can still be said of a failure that shows no known symptom."""
+    if evidence.node_ends and evidence.node_ends[0].signal:
+        name = _signal_name(evidence.node_ends[0].signal)
+        yield Clue("error", f"stopped by {name} before it had finished")
     for log in logs:
         if log.text.strip():
-            ending = endings[log.path] if endings[log.path].text else log
-            yield Clue("error", _after(f"exit status {ended.status}", ending), log)
+            tail = tails[log.path] if tails[log.path].text else log
+            yield Clue("error", _with_last_output(f"exit status {ended.status}", tail), log)
     for log in evidence.launch_logs:
-        if found := _SRUN_ERROR.search(log.text):
-            yield Clue("error", found[0], log)
+        srun_error = _SRUN_ERROR.search(log.text)
+        if srun_error:
+            yield Clue("error", srun_error[0], log)
     yield Clue("error", f"exit status {ended.status}, and no output")
 
 
 def _exceptions(evidence: Evidence) -> list[Log]:
     """The ranks' records or, where they keep none, the last exception in each node's log."""
-    errors = [error for error in evidence.errors if not _is_consequence(error, evidence)]
-    for log in () if evidence.errors else map(_first_hand, evidence.logs):
-        if log.node and "Traceback (most recent call last)" in log.text:
-            found = [replace(log, text=text) for text in log_lines.exceptions(log.text)]
-            errors += ([each for each in found if not _is_secondary(each)] or found)[-1:]
+    if evidence.errors:
+        return [error for error in evidence.errors if not _is_consequence(error, evidence)]
+    errors = []
+    for whole_log in evidence.logs:
+        log = _without_follow_on_errors(whole_log)
+        if not log.node or "Traceback (most recent call last)" not in log.text:
+            continue
+        printed = [replace(log, text=text) for text in log_lines.exceptions(log.text)]
+        primary = [error for error in printed if not _is_secondary(error)]
+        if primary:
+            errors.append(primary[-1])
+        elif printed:
+            errors.append(printed[-1])
     return errors
 
 
-def _first_hand(log: Log) -> Log:
+def _without_follow_on_errors(log: Log) -> Log:
     """A log without the errors that only follow from the first."""
     return replace(log, text=log_lines.without_ignored(_until_timeout(log).text))
 
@@ -193,14 +243,18 @@ def _until_timeout(log: Log) -> Log:
 
 
 def _is_consequence(error: Log, evidence: Evidence) -> bool:
-    words = error.text.strip().partition("\n")[0].partition(": ")[2]
+    """Whether an exception only follows from a stop, or from a collective's timeout."""
+    first_line = error.text.strip().partition("\n")[0]
+    message = first_line.partition(": ")[2]
     for log in evidence.logs:
-        if log.path == error.path and words in log.text and words not in _until_timeout(log).text:
+        is_in_log = log.path == error.path and message in log.text
+        if is_in_log and message not in _until_timeout(log).text:
             return True
     return bool(CONSEQUENCE.search(error.text))
 
 
 def _is_secondary(log: Log) -> bool:
+    """Whether it shows a failure that is also how a rank sees another's death."""
     return any(search([log], SECONDARY, warnings=True))
 
 
@@ -209,40 +263,51 @@ def _exit_status(error: Log) -> str:
     return found[1] if found else ""
 
 
-def _killed_for_memory(evidence: Evidence) -> Iterator[Clue]:
+def _memory_kills(evidence: Evidence) -> Iterator[Clue]:
     """The kernel's count may be of a neighbour's process, unless one of the job's own is gone."""
     for end in evidence.node_ends:
-        if end.oom_kills > 0:
-            node = evidence.host(end)
-            log = next((log for log in evidence.logs if log.node == node), None)
-            killed = log and re.search(r"failed \(exitcode: -9\)|\bKilled\b", log.text)
-            if killed or end.status == 128 + signal.SIGKILL:
-                line = f"the kernel of {node} ran out of memory and killed a process"
-                yield Clue("host-oom", line, log)
+        if end.oom_kills <= 0:
+            continue
+        node = evidence.host(end)
+        log = next((log for log in evidence.logs if log.node == node), None)
+        log_shows_a_kill = log and re.search(r"failed \(exitcode: -9\)|\bKilled\b", log.text)
+        if log_shows_a_kill or end.status == 128 + signal.SIGKILL:
+            line = f"the kernel of {node} ran out of memory and killed a process"
+            yield Clue("host-oom", line, log)
 
 
-def _crashes(log: Log, ending: Log, evidence: Evidence, ended: Ended) -> Iterator[Clue]:
+def _crashes(log: Log, tail: Log, evidence: Evidence, ended: Ended) -> Iterator[Clue]:
     """A node's processes that crashed or were killed, with what they printed before."""
-    deaths = [
-        (f"local rank {rank} on {log.node}", _signal_name(int(number)))
-        for number, rank in _KILLED.findall(log.text)
-    ]
-    statuses = [end.status for end in evidence.node_ends if evidence.host(end) == log.node]
-    for status in statuses if evidence.node_ends else [ended.status]:
-        if (name := _signal_name(status - 128)) in _CRASHES:
-            deaths.append(("the program", name))
-    for who, name in deaths:
-        how = f"{who} was killed by {name}"
-        if name == "SIGABRT" and _is_secondary(ending):
+    for process, name in _killed_processes(log, evidence, ended):
+        if name == "SIGABRT" and _is_secondary(tail):
             continue  # a library aborts a rank that has lost its network
-        if name == "SIGABRT" or (name != "SIGKILL" and log_lines.complaint(ending.text)):
-            how = _after(how, ending)
-        yield Clue("shared-memory" if name == "SIGBUS" else "error", how, log)
+        line = f"{process} was killed by {name}"
+        # A process says why it aborts, but gets no notice of SIGKILL.
+        if name == "SIGABRT" or (name != "SIGKILL" and log_lines.last_error_line(tail.text)):
+            line = _with_last_output(line, tail)
+        yield Clue("shared-memory" if name == "SIGBUS" else "error", line, log)
 
 
-def _after(how: str, ending: Log) -> str:
-    words = log_lines.complaint(ending.text) or ending.text.strip().rpartition("\n")[2]
-    return f"{how}, after: {log_lines.clean(words)}" if words else how
+def _killed_processes(log: Log, evidence: Evidence, ended: Ended) -> Iterator[tuple[str, str]]:
+    """Each process and its signal, from torchrun's report and then from the node's exit status."""
+    for number, rank in _KILLED.findall(log.text):
+        yield f"local rank {rank} on {log.node}", _signal_name(int(number))
+    if evidence.node_ends:
+        statuses = [end.status for end in evidence.node_ends if evidence.host(end) == log.node]
+    else:
+        statuses = [ended.status]
+    for status in statuses:
+        name = _signal_name(status - 128)
+        if name in _CRASHES:
+            yield "the program", name
+
+
+def _with_last_output(how_it_ended: str, tail: Log) -> str:
+    last_line = tail.text.strip().rpartition("\n")[2]
+    output = log_lines.last_error_line(tail.text) or last_line
+    if not output:
+        return how_it_ended
+    return f"{how_it_ended}, after: {log_lines.clean(output)}"
 
 
 def _signal_name(number: int) -> str:

@@ -62,7 +62,9 @@ def find_slots(campaign: Campaign, submissions: dict[str, Submission]) -> dict[A
     """The slot of each attempt that has one."""
     slots: dict[AttemptId, Slot] = {}
     for submission in submissions.values():
-        for index, members in enumerate(submission.outcome.elements if submission.outcome else ()):
+        if submission.outcome is None:
+            continue
+        for index, members in enumerate(submission.outcome.elements):
             slot = Slot(campaign, submission, submission.element_id(index), members)
             slots |= dict.fromkeys(members, slot)
     return slots
@@ -86,20 +88,20 @@ def log_files(attempt: Attempt, slot: Slot | None) -> list[Path]:
 
 def gather(attempt: Attempt, slot: Slot, seen: Observation, invalid: str, damaged: str) -> Evidence:
     """The evidence about an attempt that has ended."""
-    # How a shared job ended later says nothing about an attempt that had already ended.
-    apart = slot.shared and seen.ended is not None and seen.ended.stopped != "signal"
-    row = None if apart else seen.row
+    if slot.shared and seen.ended_by_itself:
+        # How a shared job ended later says nothing about an attempt that had already ended.
+        evidence = _from_files(slot.campaign.folder, attempt, None, seen.started)
+    else:
+        evidence = _from_files(slot.campaign.folder, attempt, slot, seen.started)
+        row = seen.final_row
+        if row:
+            evidence = replace(evidence, state=row.state, exit_code=row.exit_code)
+    if seen.accounted and not slot.shared:  # a shared job's steps may be other attempts'
+        evidence = replace(evidence, step_states=seen.accounted.step_states)
     if seen.ended and seen.ended.status == 0 and not seen.has_result:
         damaged = f"{RESULT} was written, and is gone"
     return replace(
-        _from_files(slot.campaign.folder, attempt, None if apart else slot, seen.started),
-        state=row.state if row else "",
-        step_states=seen.accounted.step_states if seen.accounted and not slot.shared else (),
-        exit_code=row.exit_code if row else "",
-        cancelled=seen.cancelled,
-        ended=seen.ended,
-        invalid=invalid,
-        damaged=damaged,
+        evidence, cancelled=seen.cancelled, ended=seen.ended, invalid=invalid, damaged=damaged
     )
 
 
@@ -108,10 +110,12 @@ def verdict_from_files(campaign: Path, attempt: Attempt) -> Verdict:
     evidence = _from_files(campaign, attempt, None, Started.read(attempt.folder))
     evidence = replace(evidence, ended=Ended.read(attempt.folder))
     try:
-        found = result.invalid if (result := attempt.result()) else []
-        return diagnose(replace(evidence, invalid="; ".join(each.message for each in found)))
+        result = attempt.result()
     except InputError as error:
         return diagnose(replace(evidence, damaged=str(error)))
+    if result:
+        evidence = replace(evidence, invalid="; ".join(map(str, result.invalid)))
+    return diagnose(evidence)
 
 
 def _from_files(
@@ -125,17 +129,14 @@ def _from_files(
     def log(path: Path, text: str) -> Log:
         return Log(str(path.relative_to(campaign)), text, nodes.get(path))
 
+    errors = []
+    for error in rank_errors(attempt.folder):
+        raised = log(attempt.folder / f"node-{error.node}.log", error.message)
+        errors.append(replace(raised, cause=error.cause, earlier=error.earlier))
     return Evidence(
         hosts=hosts,
         logs=[log(path, read_ends(path)) for path in log_files(attempt, slot)],
-        errors=[
-            replace(
-                log(attempt.folder / f"node-{error.node}.log", error.message),
-                cause=error.cause,
-                earlier=error.earlier,
-            )
-            for error in rank_errors(attempt.folder)
-        ],
+        errors=errors,
         nccl_logs=[log(path, read_ends(path, 2**16)) for path in from_nccl.values()],
         node_ends=node_ends(attempt.folder),
     )

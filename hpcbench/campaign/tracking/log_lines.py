@@ -29,7 +29,7 @@ _NOISE = re.compile(
     r"|.*The libuv TCPStore backend does not support|Set the environment variable HYDRA_FULL"
     r"|GPU core ?dump|Failed to create GPU coredump|coredump: "
 )
-_COMPLAINT = re.compile(
+_ERROR_WORD = re.compile(
     r"Error|ERROR|Exception|\berror[:!\]](?! *[\d.]+(?:[ ,]|$))|what\(\)|\b(?i:fail(?:ed|ure)?"
     r"|fatal|abort\w*|fault|cannot|can't|could not|unable|invalid|not found|no such|assert\w*"
     r"|corrupt\w*|double free|timed out|timeout)\b",
@@ -52,11 +52,15 @@ def is_warning(line: str) -> bool:
 
 def line_at(text: str, position: int) -> str:
     """The line there. NCCL follows its general lines with the one that says what happened."""
-    start, end = text.rfind("\n", 0, position) + 1, text.find("\n", position)
-    start = max(start, position - 300)
-    line = text[start : end if end >= 0 else None].strip().rpartition("\r")[2]
-    if "nccl" in line.lower() and (told := _LAST_ERROR.match(text[position : position + 2000])):
-        return told[1].strip() if clean(told[1]) else line
+    start = _line_start(text, position)
+    end = text.find("\n", position)
+    if end < 0:
+        end = len(text)
+    line = _as_last_drawn(text[start:end])
+    if "nccl" in line.lower():
+        last_error = _LAST_ERROR.match(text[position : position + 2000])
+        if last_error and clean(last_error[1]):
+            return last_error[1].strip()
     return line
 
 
@@ -64,11 +68,11 @@ def exceptions(log: str) -> list[str]:
     """The last exceptions that a log shows, each with the lines that NCCL adds to it."""
     found = []
     for match in list(EXCEPTION.finditer(log))[-50:]:
-        start = max(log.rfind("\n", 0, match.start()) + 1, match.start() - 300)
+        start = _line_start(log, match.start())
         line = log[start : start + 4000].partition("\n")[0]
         detail = _NCCL_DETAIL.match(log, start + len(line))
         if not is_warning(line) and not CONSEQUENCE.search(line):
-            found.append(line.strip().rpartition("\r")[2] + (detail[0] if detail else ""))
+            found.append(_as_last_drawn(line) + (detail[0] if detail else ""))
     return found
 
 
@@ -79,22 +83,39 @@ def without_ignored(log: str) -> str:
 
 def headline(exception: str) -> str:
     """The line that names an exception. A loader's worker has its own at the end of the message."""
-    starts = [
-        line.start() for line in re.finditer(r"(?m)^.+", exception) if EXCEPTION.match(line[0])
-    ]
-    return line_at(exception.strip() if not starts else exception, starts[-1] if starts else 0)
+    for line in reversed(list(re.finditer(r"(?m)^.+", exception))):
+        if EXCEPTION.match(line[0]):
+            return line_at(exception, line.start())
+    return line_at(exception.strip(), 0)
 
 
-def ending(log: str, without: Collection[str]) -> str:
+def last_lines(log: str, without: Collection[str]) -> str:
     """The last lines that the program itself printed, without stack dumps and torchrun's report."""
-    if report := _TORCHRUN_REPORT.search(log):
+    report = _TORCHRUN_REPORT.search(log)
+    if report:
         log = log[: log.rfind("\n", 0, report.start()) + 1]
-    lines = (_PREFIX.sub("", line[:2000]) for line in re.split(r"[\r\n]", log[-(2**17) :]))
-    said = [line for line in lines if not _NOISE.match(line) and not CONSEQUENCE.search(line)]
-    return "\n".join([line for line in said if line not in without][-20:])
+    kept = []
+    for raw in re.split(r"[\r\n]", log[-(2**17) :]):
+        line = _PREFIX.sub("", raw[:2000])
+        if not (_NOISE.match(line) or CONSEQUENCE.search(line) or line in without):
+            kept.append(line)
+    return "\n".join(kept[-20:])
 
 
-def complaint(text: str) -> str:
+def last_error_line(text: str) -> str:
     """The last line that reports an error, if any does."""
-    found = (line_at(text, match.start()) for match in reversed(list(_COMPLAINT.finditer(text))))
-    return next((line for line in found if not is_warning(line) and "Last error:" not in line), "")
+    for match in reversed(list(_ERROR_WORD.finditer(text))):
+        line = line_at(text, match.start())
+        if not is_warning(line) and "Last error:" not in line:
+            return line
+    return ""
+
+
+def _line_start(text: str, position: int) -> int:
+    """At most 300 characters back, so that a very long line is cut near what matters in it."""
+    return max(text.rfind("\n", 0, position) + 1, position - 300)
+
+
+def _as_last_drawn(line: str) -> str:
+    """Without the progress bars that a carriage return has overwritten."""
+    return line.strip().rpartition("\r")[2]

@@ -307,16 +307,16 @@ SECONDARY = (
 """Failures that are also how a rank sees another's death, and count only if nothing else does."""
 
 
-def showing(cause: Cause) -> list[Symptom]:
+def symptoms_of(cause: Cause) -> list[Symptom]:
     return [symptom for symptom in FROM_PROGRAM if symptom.cause == cause]
 
 
 EXPLAINED_IN_LOG = {
     "CUDA|CUBLAS|CUDNN|HIP": [_DEVICE_ASSERTION],
-    "DataLoader worker (?!process)": showing("shared-memory"),
+    "DataLoader worker (?!process)": symptoms_of("shared-memory"),
     "miopenStatus(Unknown|Internal)Error": [*FROM_PROGRAM, _shows("error", "MIOpen Error: ")],
     f"Error building extension '|{_COMPILER_FAILED}": [
-        *showing("disk"),
+        *symptoms_of("disk"),
         _shows("environment", "ld: cannot find ", "(: (fatal )?|#)error:? (?!ld returned)"),
     ],
 }

@@ -26,43 +26,59 @@ class Scheduler:
         self._by_name: dict[tuple[int, str], list[QueueRow]] = {}
         self._over_a_limit: dict[tuple[str, str], bool] = {}
         self.queue_problem = self.accounts_problem = ""
-        if not self.slots:
-            return
+        if self.slots:
+            self._ask_squeue()
+        if not self.queue_problem:
+            self._ask_sacct()
+
+    def _ask_squeue(self) -> None:
         try:
             self.queue = queue.read_queue({slot.submission.intent.user for slot in self.slots})
         except SlurmError as error:
-            here = shutil.which("squeue")
-            self.queue_problem = _one_line(error) if here else "there is no squeue on this machine"
+            if shutil.which("squeue"):
+                self.queue_problem = _one_line(error)
+            else:
+                self.queue_problem = "there is no squeue on this machine"
+
+    def _ask_sacct(self) -> None:
+        """About the jobs that have left the queue, if there are any."""
+        job_ids = set()
+        for slot in self.slots:
+            if slot.job_id != UNKNOWN_JOB and not is_live(self._row_of(self.queue, slot)):
+                job_ids.add(str(slot.submission.job_id))
+        if not job_ids:
             return
-        gone = [slot for slot in self.slots if not is_live(self._own(self.queue, slot))]
-        gone = [slot for slot in gone if slot.job_id != UNKNOWN_JOB]
         try:
-            if gone:
-                self.accounts = queue.read_accounts({str(s.submission.job_id) for s in gone})
+            self.accounts = queue.read_accounts(job_ids)
         except SlurmError as error:
             self.accounts_problem = _one_line(error)
 
     def observe(self, slot: Slot) -> Observation:
         if slot.job_id == LOCAL:
             return self._observe_local(slot.submission)
-        queued, accounted = self._own(self.queue, slot), self._own(self.accounts, slot)
-        unseen = not (self.queue_problem or queued or accounted)
+        queued = self._row_of(self.queue, slot)
+        accounted = self._row_of(self.accounts, slot)
+        queue_problem = self.queue_problem
+        if not (queue_problem or queued or accounted):
+            queue_problem = self._why_it_may_be_hidden(slot.submission)
+        left_its_array = False
+        if queued is None:
+            # sacct may go on listing a cancelled element in its array's pending range.
+            left_the_queue = self._lists_its_array(self.queue, slot)
+            left_the_accounts = accounted is None and self._lists_its_array(self.accounts, slot)
+            left_its_array = left_the_queue or left_the_accounts
         return Observation(
             queued=queued,
             accounted=accounted,
-            queue_problem=self._blind_spot(slot.submission) if unseen else self.queue_problem,
+            queue_problem=queue_problem,
             accounts_problem=self.accounts_problem,
-            # sacct may go on listing a cancelled element in its array's pending range.
-            left_its_array=queued is None
-            and (
-                self._lists(self.queue, slot)
-                or (accounted is None and self._lists(self.accounts, slot))
-            ),
+            left_its_array=left_its_array,
         )
 
     def is_over_a_limit(self, slot: Slot, attempt: Attempt, reason: str) -> bool:
         """Whether a job that is pending for this reason would be so even in an empty queue."""
-        key, shape = (slot.submission.name, reason), slot.submission.intent.resources
+        key = (slot.submission.name, reason)
+        shape = slot.submission.intent.resources
         if shape and key not in self._over_a_limit:
             with suppress(InputError):
                 self._over_a_limit[key] = waits_for_ever(attempt.job().slurm, shape, reason)
@@ -77,7 +93,7 @@ class Scheduler:
             return Observation(queue_problem=f"it was started on {host}")
         return Observation(queued=QueueRow("RUNNING" if lives else queue.INTERRUPTED))
 
-    def _blind_spot(self, submission: Submission) -> str:
+    def _why_it_may_be_hidden(self, submission: Submission) -> str:
         """Why a job that SLURM does not list may still be alive."""
         intent = submission.intent
         if intent.user != current_user():
@@ -93,19 +109,22 @@ class Scheduler:
         except SlurmError:
             return "a cluster that does not answer"
 
-    def _lists(self, known: dict[str, QueueRow], slot: Slot) -> bool:
+    def _lists_its_array(self, known: dict[str, QueueRow], slot: Slot) -> bool:
         """Whether any element of the slot's array is among these rows."""
-        return bool(self._named(known, slot.submission.name)) and slot.job_id != UNKNOWN_JOB
+        return bool(self._rows_named(known, slot.submission.name)) and slot.job_id != UNKNOWN_JOB
 
-    def _named(self, known: dict[str, QueueRow], name: str) -> list[QueueRow]:
-        if (key := (id(known), name)) not in self._by_name:
+    def _rows_named(self, known: dict[str, QueueRow], name: str) -> list[QueueRow]:
+        # Remembered, since each of an array's thousands of elements asks for the same rows.
+        key = (id(known), name)
+        if key not in self._by_name:
             self._by_name[key] = [row for row in known.values() if name in row.name]
         return self._by_name[key]
 
-    def _own(self, known: dict[str, QueueRow], slot: Slot) -> QueueRow | None:
+    def _row_of(self, known: dict[str, QueueRow], slot: Slot) -> QueueRow | None:
         """The slot's row, unless its id has come round again for another job."""
         if slot.job_id == UNKNOWN_JOB:
-            live = filter(is_live, self._named(known, slot.submission.name))
+            # Any element may be the one that holds it, so a running one counts first.
+            live = filter(is_live, self._rows_named(known, slot.submission.name))
             return min(live, key=lambda row: row.state in queue.PENDING, default=None)
         row = known.get(slot.job_id)
         return row if row and slot.submission.name in row.name else None

@@ -55,6 +55,7 @@ def smaller_batch(job: Job) -> str:
             "even one sample does not fit; try --set workload.activation_checkpointing=true, "
             "workload.parallel=fsdp or a shorter workload.seq_len"
         )
+    # The least divisor, so that accumulation can make up the batch exactly.
     factor = next(n for n in range(2, run.micro_batch + 1) if run.micro_batch % n == 0)
     flags = f"--set batch.per_device={run.micro_batch // factor}"
     if run.scaling == "weak":
@@ -69,13 +70,15 @@ def _more_time(shape: Resources, limits: Limits, gpu_hours: float) -> Remedy:
         "budget.max_gpu_hours": gpu_hours * 3600 / shape.gpus,
     }
     bound = min(bounds, key=bounds.__getitem__)
+    # SLURM counts whole minutes. The small addition keeps a rounding error from costing one.
     time_s = int(bounds[bound] + 1e-6) // 60 * 60
-    before, after = (format_duration(timedelta(seconds=max(0, s))) for s in (shape.time_s, time_s))
+    before = format_duration(timedelta(seconds=shape.time_s))
     if time_s < shape.time_s * _LEAST_GROWTH:
         return Remedy(
             None,
             f"{bound} leaves no more time than {before}; measure less, with --set measure.steps=N",
         )
+    after = format_duration(timedelta(seconds=time_s))
     return Remedy(shape.model_copy(update={"time_s": time_s}), f"time {before} -> {after}")
 
 
