@@ -59,7 +59,8 @@ def on_cluster(name: str | None) -> Iterator[None]:
 
 def query(*argv: str, timeout_s: float = 60, stdin: str = "") -> str:
     """A SLURM program's standard output. Any failure raises `SlurmError`, with its message."""
-    if (cluster := _cluster.get()) and argv[0] in _TAKE_A_CLUSTER:
+    cluster = _cluster.get()
+    if cluster and argv[0] in _TAKE_A_CLUSTER:
         argv = (argv[0], f"--clusters={cluster}", *argv[1:])
     try:
         done = subprocess.run(
@@ -91,9 +92,10 @@ def try_query(*argv: str) -> str:
 
 def job_nodes() -> list[str]:
     """Inside a job: the names of its nodes, this one first."""
-    own, names = os.environ["SLURMD_NODENAME"], ""
-    if os.environ["SLURM_JOB_NUM_NODES"] != "1":
-        names = query("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"])
+    own = os.environ["SLURMD_NODENAME"]
+    if os.environ["SLURM_JOB_NUM_NODES"] == "1":
+        return [own]
+    names = query("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"])
     return [own, *(name for name in names.split() if name != own)]
 
 

@@ -23,11 +23,14 @@ _MIG_SLICE = re.compile(r"(?<![a-z0-9])(\dg[._-]?\d+gb?|mig)", re.IGNORECASE)
 def discover(given: Slurm, survey: Survey) -> dict[str, Any]:
     """Keys for the best partition that fits what is `given`; none if the cluster offers none."""
     # The empty name gets a user whose groups have no names into a partition that is open to all.
-    if (choice := choose(given, survey, ["", *try_query("id", "-Gn").split()])) is None:
+    unix_groups = ["", *try_query("id", "-Gn").split()]
+    choice = choose(given, survey, unix_groups)
+    if choice is None:
         return {}
     slurm, partition = choice
     with on_cluster(slurm.cluster):
-        return describe(slurm, survey, partition, _usable(main_group(partition, slurm.gpu_type)))
+        group = _usable(main_group(partition, slurm.gpu_type))
+    return describe(slurm, survey, partition, group)
 
 
 def choose(
@@ -40,7 +43,9 @@ def choose(
         else:
             is_up = partition.settings.get("State", "UP") == "UP"
             eligible = is_up and any(partition.admits("Groups", name) for name in unix_groups)
-        access = _access(given, survey, partition) if eligible and partition.groups else None
+        if not (eligible and partition.groups):
+            continue
+        access = _access(given, survey, partition)
         if access is not None:
             update = {"partition": given.partition or partition.name, **access}
             return given.model_copy(update=update), partition
@@ -64,35 +69,41 @@ def describe(
     slurm: Slurm, survey: Survey, partition: Partition, group: NodeGroup
 ) -> dict[str, Any]:
     """The keys for jobs on one shape of node in a partition."""
-    kind = slurm.gpu_type or max(
-        group.gpus, key=lambda name: (not is_mig_slice(name), group.gpus[name]), default=""
-    )
-    gpus = group.gpus.get(kind, 0)
-    # A series needs one kind of GPU, and some sites refuse a request that names their only kind.
-    mixed = len({name for each in partition.groups for name in each.gpus}) > 1
-    alike = [each for each in partition.groups if each.gpus.get(kind, 0) >= gpus]
-    asks_threads = "physical_cores" in slurm.model_fields_set or slurm.option("hint")
-    physical = slurm.counts_cores if asks_threads else group.threads > 1
-    slurm = slurm.model_copy(update={"physical_cores": physical, "gpu_type": kind or None})
-    limits = partition_limits(slurm, survey, replace(partition, groups=tuple(alike)))
-    cpus = group.cpus // (group.threads if physical else 1)
-    usable_gpus = min(gpus, limits.gpus_per_node or gpus)
+    gpu_type = slurm.gpu_type or _main_gpu_type(group)
+    gpus = group.gpus.get(gpu_type, 0)
+    physical_cores = _counts_physical_cores(slurm, group)
+    cpus = group.cpus // group.threads if physical_cores else group.cpus
     whole_nodes = gives_whole_nodes(survey, partition)
-    found = {
-        **slurm.model_dump(include={"account", "partition", "qos"}),
-        "mem_per_gpu": None if whole_nodes else _memory(survey, partition, group, gpus),
-        "gpu_request": None if gpus else "none",
-        "gpu_type": kind if mixed else None,
-        "gpu_name": kind,
-        "gpus_per_node": usable_gpus or min(slurm.gpus_per_node, cpus),
-        "cpus_per_node": min(cpus, limits.cpus_per_node or cpus),
-        "physical_cores": physical,
-        "mem_per_node": format_memory(group.memory_mb) if group.memory_mb > 1 else None,
-        "max_time": limits.max_time_s and format_duration(timedelta(seconds=limits.max_time_s)),
-        "max_nodes": limits.max_nodes,
-        "billing": {"whole_nodes": True} if whole_nodes else None,
-    }
-    return {key: value for key, value in found.items() if value}
+
+    # Only nodes with as many of these GPUs can take the jobs, so only they set the limits.
+    alike = tuple(each for each in partition.groups if each.gpus.get(gpu_type, 0) >= gpus)
+    chosen = {"physical_cores": physical_cores, "gpu_type": gpu_type or None}
+    slurm = slurm.model_copy(update=chosen)
+    limits = partition_limits(slurm, survey, replace(partition, groups=alike))
+
+    keys = slurm.model_dump(include={"account", "partition", "qos"})
+    if not whole_nodes:
+        keys["mem_per_gpu"] = _memory(survey, partition, group, gpus)
+    if not gpus:
+        keys["gpu_request"] = "none"
+    # A series needs one kind of GPU, and some sites refuse a request that names their only kind.
+    if len({name for each in partition.groups for name in each.gpus}) > 1:
+        keys["gpu_type"] = gpu_type
+    keys["gpu_name"] = gpu_type
+    if gpus:
+        keys["gpus_per_node"] = min(gpus, limits.gpus_per_node or gpus)
+    else:  # CPU ranks, with at least a CPU each
+        keys["gpus_per_node"] = min(slurm.gpus_per_node, cpus)
+    keys["cpus_per_node"] = min(cpus, limits.cpus_per_node or cpus)
+    keys["physical_cores"] = physical_cores
+    if group.memory_mb > 1:  # SLURM gives 1 for a node whose memory is not configured
+        keys["mem_per_node"] = format_memory(group.memory_mb)
+    if limits.max_time_s:
+        keys["max_time"] = format_duration(timedelta(seconds=limits.max_time_s))
+    keys["max_nodes"] = limits.max_nodes
+    if whole_nodes:
+        keys["billing"] = {"whole_nodes": True}
+    return {key: value for key, value in keys.items() if value}
 
 
 def accounts_of(survey: Survey) -> list[str]:
@@ -103,6 +114,18 @@ def accounts_of(survey: Survey) -> list[str]:
 
 def is_mig_slice(gpu_type: str | None) -> bool:
     return bool(_MIG_SLICE.search(gpu_type or ""))
+
+
+def _main_gpu_type(group: NodeGroup) -> str:
+    """The type that a node has most of. MIG slices come last."""
+    return max(group.gpus, key=lambda name: (not is_mig_slice(name), group.gpus[name]), default="")
+
+
+def _counts_physical_cores(slurm: Slurm, group: NodeGroup) -> bool:
+    """As the user chose, or else wherever SLURM's CPUs are hyperthreads."""
+    if "physical_cores" in slurm.model_fields_set or slurm.option("hint"):
+        return slurm.counts_cores
+    return group.threads > 1
 
 
 def _whole_gpus(group: NodeGroup) -> int:
@@ -146,24 +169,22 @@ def _memory(survey: Survey, partition: Partition, group: NodeGroup, gpus: int) -
     """A request per GPU, only where SLURM's default is too little for a rank with two CPUs."""
     if "MEMORY" not in survey.config.get("SelectTypeParameters", "").upper():
         return None
-    scales = {"DefMemPerGPU": 1, "DefMemPerCPU": 2, "DefMemPerNode": 1 / max(1, gpus)}
-    defaults = (
-        int(settings[key]) * scale
-        for settings in (partition.settings, survey.config)
-        for key, scale in scales.items()
-        if settings.get(key, "").isdecimal()
-    )
-    wanted = min(_HOST_MEMORY_MB, group.memory_mb // (gpus or 4))
-    return format_memory(wanted) if next(defaults, wanted) < wanted else None
+    wanted_mb = min(_HOST_MEMORY_MB, group.memory_mb // (gpus or 4))
+    units_per_rank = {"DefMemPerGPU": 1, "DefMemPerCPU": 2, "DefMemPerNode": 1 / max(1, gpus)}
+    for settings in (partition.settings, survey.config):  # the partition's default comes first
+        for key, units in units_per_rank.items():
+            if settings.get(key, "").isdecimal():
+                default_mb = int(settings[key]) * units
+                return format_memory(wanted_mb) if default_mb < wanted_mb else None
+    return None
 
 
 def _usable(group: NodeGroup) -> NodeGroup:
     """Without the cores and memory that a node keeps for its system, which sinfo counts."""
-    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", group.names).partition(",")[0]
-    node = settings_in(try_query("scontrol", "--oneliner", "show", "node", first))
-    cpus, kept = node.get("CPUEfctv", ""), node.get("MemSpecLimit", "")
-    return replace(
-        group,
-        cpus=int(cpus) if cpus.isdecimal() else group.cpus,
-        memory_mb=group.memory_mb - (int(kept) if kept.isdecimal() else 0),
-    )
+    first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", group.names).partition(",")[0]
+    node = settings_in(try_query("scontrol", "--oneliner", "show", "node", first_node))
+    if node.get("CPUEfctv", "").isdecimal():
+        group = replace(group, cpus=int(node["CPUEfctv"]))
+    if node.get("MemSpecLimit", "").isdecimal():
+        group = replace(group, memory_mb=group.memory_mb - int(node["MemSpecLimit"]))
+    return group

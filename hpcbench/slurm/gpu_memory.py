@@ -25,8 +25,8 @@ _GIGABYTES = {
 def gpu_memory_of(name: str) -> str | None:
     """As `slurm.gpu_memory`, for a GRES type: `h100`, `a100_80gb`, `1g.10gb`."""
     words = re.split(r"[^a-z0-9]+", name.lower())
-    # A GH200's name gives its host's memory, as in gh200_480gb.
-    if "gh200" not in words and (sizes := re.findall(r"\b(\d\d+|\d(?=gb))gb?\b", " ".join(words))):
+    sizes = re.findall(r"\b(\d\d+|\d(?=gb))gb?\b", " ".join(words))
+    if sizes and "gh200" not in words:  # a GH200's name gives its host's memory: gh200_480gb
         return f"{sizes[-1]}G"
     words += ["".join(pair) for pair in pairwise(words)]  # rtx_2080_ti
     for gigabytes, models in reversed(_GIGABYTES.items()):

@@ -1,7 +1,7 @@
 """The most that one job may ask for, from the spec and the live cluster."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
 
 from hpcbench.slurm.survey import (
@@ -15,8 +15,8 @@ from hpcbench.slurm.survey import (
 )
 from hpcbench.spec.slurm import Slurm
 
-_OF_A_NODE = ("MaxTRESPerNode",)
-_OF_A_WHOLE_JOB = tuple(kind for kind in TRES_LIMITS if kind not in _OF_A_NODE)
+_OF_A_NODE = "MaxTRESPerNode"
+_OF_A_WHOLE_JOB = tuple(kind for kind in TRES_LIMITS if kind != _OF_A_NODE)
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,41 @@ class Limits:
     max_gpus: int | None = None
     max_cpus: int | None = None
     """Over all of a job's nodes. A limit on a user, an account or a group binds one job too."""
+
+
+@dataclass(frozen=True)
+class _AccountingRules:
+    """The QOS, association and accounts that limit one job."""
+
+    job_qos: Qos
+    records: Sequence[LimitRecord] = ()
+    """Each QOS and then the association, in SLURM's order."""
+    accounts: Sequence[LimitRecord] = ()
+    """The job's account, and those above it."""
+
+    @property
+    def max_time_s(self) -> int | None:
+        """The first record to set one decides."""
+        for record in self.records:
+            if record.max_time_s is not None:
+                return record.max_time_s
+        return None
+
+    def per_job(self, *resources: str) -> int | None:
+        return _tightest(self._limit(kind, name) for kind in _OF_A_WHOLE_JOB for name in resources)
+
+    def per_node(self, *resources: str) -> int | None:
+        return _tightest(self._limit(_OF_A_NODE, name) for name in resources)
+
+    def _limit(self, kind: str, resource: str) -> int | None:
+        """The first QOS to set it decides. If none does, the association and each account bind."""
+        amounts = []
+        for record in (*self.records, *self.accounts):
+            amount = record.tres.get(kind, {}).get(resource)
+            if amount is not None and isinstance(record, Qos):
+                return amount
+            amounts.append(amount)
+        return _tightest(amounts)
 
 
 def find_limits(slurm: Slurm) -> Limits:
@@ -59,52 +94,78 @@ def partition_limits(slurm: Slurm, survey: Survey, partition: Partition) -> Limi
 
     A site's plugin may give a job any of the user's accounts and QOS that the spec leaves open.
     """
-    choices = [slurm]
+    choices = []
     if _routes_jobs(survey) and not slurm.qos:
-        is_checked = "qos" in survey.config.get("AccountingStorageEnforce", "")
-        choices = [
-            slurm.model_copy(update={"account": each.account, "qos": qos})
-            for each in survey.associations
-            if (slurm.account or each.account).lower() == each.account
-            for qos in (each.qos if is_checked else survey.qos)
-        ]
+        qos_is_checked = "qos" in survey.config.get("AccountingStorageEnforce", "")
+        for association in survey.associations:
+            if slurm.account and slurm.account.lower() != association.account:
+                continue
+            for qos in association.qos if qos_is_checked else survey.qos:
+                choice = {"account": association.account, "qos": qos}
+                choices.append(slurm.model_copy(update=choice))
     return _most_generous([_limits_under(each, survey, partition) for each in choices or [slurm]])
 
 
 def _limits_under(slurm: Slurm, survey: Survey, partition: Partition) -> Limits:
-    job_qos, rules, accounts = _accounting_rules(slurm, survey, partition)
-
-    def most(*resources: str, kinds: Iterable[str] = _OF_A_WHOLE_JOB) -> int | None:
-        return _tightest(
-            _tres_limit(kind, name, rules, accounts) for kind in kinds for name in resources
-        )
-
-    times = [next((rule.max_time_s for rule in rules if rule.max_time_s is not None), None)]
-    nodes = [most("node")]
-    if "PartitionTimeLimit" not in job_qos.flags:
-        times.append(partition.limit("MaxTime"))
-    if "PartitionMaxNodes" not in job_qos.flags:
-        nodes.append(partition.limit("MaxNodes"))
-    # SLURM's limits count hyperthreads, and a job that asks for a core is given all of its threads.
+    """What the partition allows a job with the account and QOS in `slurm`."""
+    rules = _accounting_rules(slurm, survey, partition)
     groups = partition.groups
-    threads = min((group.threads for group in groups), default=1) if slurm.counts_cores else 1
-    cpus = _loosest(group.cpus // (group.threads if slurm.counts_cores else 1) for group in groups)
-    node_cpus = _tightest([partition.limit("MaxCPUsPerNode"), most("cpu", kinds=_OF_A_NODE)])
-    job_cpus = most("cpu")
-    if job_cpus and (slurm.whole_nodes or gives_whole_nodes(survey, partition)):
-        nodes.append(_loosest(job_cpus // max(1, group.cpus) for group in groups))
-    types = {slurm.gpu_type} if slurm.gpu_type else {name for each in groups for name in each.gpus}
-    gpu = ["gres/gpu", *(f"gres/gpu:{name}" for name in types if len(types) == 1)]
-    gpus = _tightest([_loosest(group.gpu_count for group in groups), most(*gpu, kinds=_OF_A_NODE)])
+
+    times = [rules.max_time_s]
+    if "PartitionTimeLimit" not in rules.job_qos.flags:
+        times.append(partition.limit("MaxTime"))
+
+    # SLURM's limits count hyperthreads, and a job that asks for a core is given all of its threads.
+    threads = 1
+    node_cpus = [group.cpus for group in groups]
+    if slurm.counts_cores:
+        threads = min((group.threads for group in groups), default=1)
+        node_cpus = [group.cpus // group.threads for group in groups]
+    allowed_on_a_node = _tightest([partition.limit("MaxCPUsPerNode"), rules.per_node("cpu")])
+
+    gpus_per_node = max_gpus = None
+    if slurm.gpu_request != "none":
+        names = _gpu_resources(slurm, partition)
+        largest_node = _loosest(group.gpu_count for group in groups)
+        gpus_per_node = _tightest([largest_node, rules.per_node(*names)])
+        max_gpus = rules.per_job(*names)
+
     return Limits(
         max_time_s=_tightest(times),
-        max_nodes=_tightest([*nodes, sum(group.count for group in groups) or None]),
-        cpus_per_node=_tightest([cpus, node_cpus and node_cpus // threads]),
-        gpus_per_node=None if slurm.gpu_request == "none" else gpus,
+        max_nodes=_max_nodes(slurm, survey, partition, rules),
+        cpus_per_node=_tightest([_loosest(node_cpus), _divided(allowed_on_a_node, threads)]),
+        gpus_per_node=gpus_per_node,
         mem_per_node_mb=_loosest(group.memory_mb for group in groups),
-        max_gpus=None if slurm.gpu_request == "none" else most(*gpu),
-        max_cpus=job_cpus and job_cpus // threads,
+        max_gpus=max_gpus,
+        max_cpus=_divided(rules.per_job("cpu"), threads),
     )
+
+
+def _max_nodes(
+    slurm: Slurm, survey: Survey, partition: Partition, rules: _AccountingRules
+) -> int | None:
+    limits = [rules.per_job("node")]
+    if "PartitionMaxNodes" not in rules.job_qos.flags:
+        limits.append(partition.limit("MaxNodes"))
+    node_count = sum(group.count for group in partition.groups)
+    if node_count:
+        limits.append(node_count)
+    job_cpus = rules.per_job("cpu")
+    if job_cpus and (slurm.whole_nodes or gives_whole_nodes(survey, partition)):
+        # All the CPUs of a whole node count against the limit, used or not.
+        limits.append(_loosest(job_cpus // max(1, group.cpus) for group in partition.groups))
+    return _tightest(limits)
+
+
+def _gpu_resources(slurm: Slurm, partition: Partition) -> list[str]:
+    """The names under which SLURM limits a job's GPUs. Their type counts where it is certain."""
+    if slurm.gpu_type:
+        types = {slurm.gpu_type}
+    else:
+        types = {name for group in partition.groups for name in group.gpus}
+    if len(types) == 1:
+        return ["gres/gpu", f"gres/gpu:{types.pop()}"]
+    return ["gres/gpu"]
 
 
 def gives_whole_nodes(survey: Survey, partition: Partition) -> bool:
@@ -120,15 +181,19 @@ def gives_whole_nodes(survey: Survey, partition: Partition) -> bool:
 
 def with_live_billing(slurm: Slurm, survey: Survey) -> Slurm:
     """`slurm`, with what the cluster shows of its billing and the spec does not say."""
-    partitions, billing = partitions_for(slurm, survey), slurm.billing
+    partitions = partitions_for(slurm, survey)
+    billing = slurm.billing
     found: dict[str, object] = {}
     exclusive = partitions and all(gives_whole_nodes(survey, each) for each in partitions)
     if exclusive and "whole_nodes" not in billing.model_fields_set:
         found["whole_nodes"] = True
-    sizes = {group.gpu_count for each in partitions for group in each.groups} - {0}
-    uses_part = slurm.gpu_request != "none" and len(sizes) == 1 and sizes != {slurm.gpus_per_node}
-    if uses_part and (found or slurm.whole_nodes) and not billing.gpus_per_node:
-        found["gpus_per_node"] = sizes.pop()
+
+    # A whole node is charged for all of its GPUs, even if the spec uses fewer on each.
+    pays_whole_nodes = "whole_nodes" in found or slurm.whole_nodes
+    if pays_whole_nodes and slurm.gpu_request != "none" and not billing.gpus_per_node:
+        sizes = {group.gpu_count for each in partitions for group in each.groups} - {0}
+        if len(sizes) == 1 and sizes != {slurm.gpus_per_node}:
+            found["gpus_per_node"] = sizes.pop()
     return slurm.model_copy(update={"billing": billing.model_copy(update=found)})
 
 
@@ -159,44 +224,26 @@ def _routes_jobs(survey: Survey) -> bool:
     return any(name != "(null)" for name in plugins)
 
 
-def _accounting_rules(
-    slurm: Slurm, survey: Survey, partition: Partition
-) -> tuple[Qos, list[LimitRecord], list[LimitRecord]]:
-    """The job's QOS, the records that limit it, and its account with those above it.
-
-    The order is SLURM's: https://slurm.schedmd.com/resource_limits.html#hierarchy
-    """
+def _accounting_rules(slurm: Slurm, survey: Survey, partition: Partition) -> _AccountingRules:
+    """The order is SLURM's: https://slurm.schedmd.com/resource_limits.html#hierarchy"""
     association = association_for(slurm.account, survey, partition.name)
     name = slurm.qos or (default_qos(association) if association else "")
     job_qos = survey.qos.get(name.lower(), Qos())
     enforced = re.search("limits|safe|all", survey.config.get("AccountingStorageEnforce", ""))
     if not enforced or (_routes_jobs(survey) and not slurm.qos):
-        return job_qos, [], []
-    rules: list[LimitRecord] = [survey.qos.get(partition.settings.get("QoS", ""), Qos()), job_qos]
+        return _AccountingRules(job_qos)
+    partition_qos = survey.qos.get(partition.settings.get("QoS", ""), Qos())
+    records: list[LimitRecord] = [partition_qos, job_qos]
     if "OverPartQOS" in job_qos.flags:
-        rules.reverse()
+        records.reverse()
     accounts: dict[str, LimitRecord] = {}
     if association:
-        rules.append(association)
+        records.append(association)
         name = association.account
         while name in survey.accounts and name not in accounts:
             accounts[name] = survey.accounts[name]
             name = survey.accounts[name].parent
-    return job_qos, rules, list(accounts.values())
-
-
-def _tres_limit(
-    kind: str, resource: str, rules: list[LimitRecord], accounts: list[LimitRecord]
-) -> int | None:
-    """The first QOS to set a limit decides. If none does, the association and each account bind."""
-    amounts = [
-        (record, record.tres[kind][resource])
-        for record in (*rules, *accounts)
-        if resource in record.tres.get(kind, ())
-    ]
-    if amounts and isinstance(amounts[0][0], Qos):
-        return amounts[0][1]
-    return _tightest(amount for _, amount in amounts)
+    return _AccountingRules(job_qos, records, list(accounts.values()))
 
 
 def _array_size(config: dict[str, str]) -> int | None:
@@ -206,7 +253,13 @@ def _array_size(config: dict[str, str]) -> int | None:
 
 
 def _most_generous(offers: list[Limits]) -> Limits:
-    return Limits(*map(_loosest, zip(*map(astuple, offers), strict=True)))
+    """Each limit at its loosest among the offers."""
+    by_field = zip(*(astuple(offer) for offer in offers), strict=True)
+    return Limits(*(_loosest(values) for values in by_field))
+
+
+def _divided(limit: int | None, divisor: int) -> int | None:
+    return None if limit is None else limit // divisor
 
 
 def _tightest(limits: Iterable[int | None]) -> int | None:
@@ -215,4 +268,6 @@ def _tightest(limits: Iterable[int | None]) -> int | None:
 
 def _loosest(limits: Iterable[int | None]) -> int | None:
     values = list(limits)
-    return None if None in values else max((value or 0 for value in values), default=None)
+    if None in values:  # no limit is the loosest of all
+        return None
+    return max((value or 0 for value in values), default=None)

@@ -90,8 +90,12 @@ def cancel_jobs(job_ids: Iterable[str]) -> None:
 
 def not_stopping(queue: dict[str, QueueRow], job_ids: Collection[str]) -> set[str]:
     """Those of these jobs, whole arrays or elements that are still pending or running."""
-    going = (each for each, row in queue.items() if row.state in (*PENDING, "RUNNING", "SUSPENDED"))
-    return {own for each in going for own in (each, each.partition("_")[0]) if own in job_ids}
+    going = set()
+    for job_id, row in queue.items():
+        if row.state in PENDING or row.state in ("RUNNING", "SUSPENDED"):
+            array_id = job_id.partition("_")[0]
+            going |= {job_id, array_id}
+    return going.intersection(job_ids)
 
 
 def parse_queue(text: str) -> dict[str, QueueRow]:
@@ -117,27 +121,40 @@ def parse_accounts(text: str) -> dict[str, QueueRow]:
 
 def expand_ids(text: str) -> list[str]:
     """The elements that `12_[1,4-9%2]` or `12_[0-20:2]` stands for; any other id, itself."""
-    if not (array := re.fullmatch(r"(\d+)_\[([^%\]]*).*", text)):
+    array = re.fullmatch(r"(\d+)_\[([^%\]]*).*", text)
+    if not array:
         return [text]
+    array_id, ranges = array.groups()
     ids = []
-    for part in array[2].split(","):
-        if span := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?", part):
-            stop = min(int(span[2] or span[1]) + 1, _MOST_INDICES)
-            ids += [f"{array[1]}_{index}" for index in range(int(span[1]), stop, int(span[3] or 1))]
+    for part in ranges.split(","):
+        span = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?", part)
+        if not span:  # SLURM cuts a long list short with `...`
+            continue
+        first, last, step = span.groups()
+        stop = min(int(last or first) + 1, _MOST_INDICES)
+        ids += [f"{array_id}_{index}" for index in range(int(first), stop, int(step or 1))]
     return ids
 
 
 def _rows(text: str) -> Iterator[tuple[str, QueueRow]]:
     for line in text.splitlines():
-        # The last cell is free text, and may hold the separator.
-        if len(cells := line.split("|", 6)) == 7:
-            ids, state, elapsed, end, code, reason, name = cells
-            elapsed_s = int(parse_clock(elapsed) or 0)
-            facts = (_state(state), name, elapsed_s, _moment(end), reason, _code(code))
-            yield ids, QueueRow(*facts, by_user=" by " in state)
+        cells = line.split("|", 6)  # the last is free text, and may hold the separator
+        if len(cells) != 7:
+            continue
+        ids, state, elapsed, end, code, reason, name = cells
+        row = QueueRow(
+            state=_state(state),
+            name=name,
+            elapsed_s=int(parse_clock(elapsed) or 0),
+            ended=_timestamp(end),
+            reason=reason,
+            exit_code=_exit_code(code),
+            by_user=" by " in state,
+        )
+        yield ids, row
 
 
-def _code(text: str) -> str:
+def _exit_code(text: str) -> str:
     """Older releases of squeue print the status as wait(2) gives it."""
     return f"{int(text) >> 8}:{int(text) & 0x7F}" if text.isdecimal() else text
 
@@ -150,7 +167,7 @@ def _state(text: str) -> str:
     return word
 
 
-def _moment(text: str) -> float | None:
+def _timestamp(text: str) -> float | None:
     try:
         return datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError):

@@ -18,6 +18,8 @@ from hpcbench.units import parse_clock
 TRES_LIMITS = ("GrpTRES", "MaxTRESPerJob", "MaxTRESPerNode", "MaxTRESPerUser", "MaxTRESPerAccount")
 """Those of a QOS. An association has the first three."""
 
+_MULTIPLES = {"": 1, "K": 1024, "M": 1024**2}
+
 
 @dataclass(frozen=True)
 class NodeGroup:
@@ -51,12 +53,14 @@ class Partition:
 
     def limit(self, key: str) -> int | None:
         """A count, or for `MaxTime` seconds; None if it is unlimited."""
-        return (_seconds if key == "MaxTime" else _number)(self.settings.get(key, ""))
+        text = self.settings.get(key, "")
+        return _seconds(text) if key == "MaxTime" else _number(text)
 
     def admits(self, kind: Literal["Accounts", "Groups", "Qos"], name: str) -> bool:
         allowed = self.settings.get(f"Allow{kind}", "ALL")
-        denied = _names(self.settings.get(f"Deny{kind}", ""))
-        return name not in denied if allowed == "ALL" else name in _names(allowed)
+        if allowed != "ALL":  # SLURM then ignores the list of those denied
+            return name in _names(allowed)
+        return name not in _names(self.settings.get(f"Deny{kind}", ""))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,40 +136,71 @@ def parse_survey(
 ) -> Survey:
     """The survey from the output of `take_survey`'s queries."""
     settings = dict(re.findall(r"^(\w+) *= (.*?) *$", config, flags=re.MULTILINE))
-    groups: dict[str, tuple[NodeGroup, ...]] = defaultdict(tuple)
-    for name, count, cpus, memory, gres, names, layout in _rows(nodes, 7):
-        if size := _number(count):
-            cores = math.prod(_number(part) or 0 for part in layout.split(":")[:2])
-            threads = max(1, (_number(cpus) or 0) // cores) if cores else 1
-            shape = _number(cpus) or 0, _number(memory) or 0, _gpus(gres)
-            groups[name] += (NodeGroup(size, *shape, names, threads),)
-    records = {
-        keys.get("PartitionName"): keys for keys in map(settings_in, partitions.splitlines())
-    }
-
-    def of_this_cluster(text: str, width: int) -> Iterator[list[str]]:
-        rows = _rows(text, width)
-        return (row[1:] for row in rows if row[0] == settings.get("ClusterName", row[0]).lower())
-
+    cluster = settings.get("ClusterName")
     return Survey(
-        settings,
-        {name: Partition(name, groups[name], keys) for name, keys in records.items() if name},
-        {name: Qos(_names(flags), **_limits(*rest)) for name, flags, *rest in _rows(qos, 8)},
-        tuple(
-            Association(account, where or None, _names(allowed), default or None, **_limits(*rest))
-            for account, where, allowed, default, *rest in of_this_cluster(associations, 9)
-        ),
-        next(iter(default_account.split()), None),
-        {
-            name: Account(parent, **_limits("", group))
-            for name, parent, group in of_this_cluster(accounts, 4)
-        },
+        config=settings,
+        partitions=_parse_partitions(partitions, nodes),
+        qos=_parse_qos(qos),
+        associations=tuple(_parse_associations(associations, cluster)),
+        default_account=next(iter(default_account.split()), None),
+        accounts=_parse_accounts(accounts, cluster),
     )
 
 
 def settings_in(line: str) -> dict[str, str]:
     """The `Key=value` words of one of scontrol's records."""
     return dict(re.findall(r"(?:^|\s)(\w+)=(\S*)", line))
+
+
+def _parse_partitions(records: str, nodes: str) -> dict[str, Partition]:
+    groups = _parse_node_groups(nodes)
+    partitions = {}
+    for line in records.splitlines():
+        settings = settings_in(line)
+        name = settings.get("PartitionName")
+        if name:
+            partitions[name] = Partition(name, tuple(groups.get(name, ())), settings)
+    return partitions
+
+
+def _parse_node_groups(text: str) -> dict[str, list[NodeGroup]]:
+    """By partition."""
+    groups = defaultdict(list)
+    for partition, nodes, cpus, memory, gres, names, sockets_cores_threads in _rows(text, 7):
+        count = _number(nodes)
+        if not count:
+            continue
+        cpu_count = _number(cpus) or 0
+        # A site may count cores as SLURM's CPUs, whatever threads the hardware has.
+        cores = math.prod(_number(part) or 0 for part in sockets_cores_threads.split(":")[:2])
+        threads = max(1, cpu_count // cores) if cores else 1
+        group = NodeGroup(count, cpu_count, _number(memory) or 0, _gpus(gres), names, threads)
+        groups[partition].append(group)
+    return groups
+
+
+def _parse_qos(text: str) -> dict[str, Qos]:
+    return {name: Qos(_names(flags), **_limits(*limits)) for name, flags, *limits in _rows(text, 8)}
+
+
+def _parse_associations(text: str, cluster: str | None) -> Iterator[Association]:
+    for account, partition, qos, default_qos, *limits in _rows_of_cluster(text, 9, cluster):
+        yield Association(
+            account, partition or None, _names(qos), default_qos or None, **_limits(*limits)
+        )
+
+
+def _parse_accounts(text: str, cluster: str | None) -> dict[str, Account]:
+    rows = _rows_of_cluster(text, 4, cluster)
+    return {name: Account(parent, **_limits("", group_tres)) for name, parent, group_tres in rows}
+
+
+def _rows_of_cluster(text: str, width: int, cluster: str | None) -> Iterator[list[str]]:
+    """sacctmgr answers for every cluster, each by its name in lower case in the first cell."""
+    for name, *cells in _rows(text, width):
+        own_name = name if cluster is None else cluster
+        if name == own_name.lower():
+            yield cells
 
 
 def _rows(text: str, width: int) -> Iterator[list[str]]:
@@ -184,21 +219,20 @@ def _number(text: str) -> int | None:
 
 
 def _seconds(text: str) -> int | None:
-    return None if (seconds := parse_clock(text)) is None else int(seconds)
+    seconds = parse_clock(text)
+    return None if seconds is None else int(seconds)
 
 
 def _limits(wall: str, *tres: str) -> dict[str, Any]:
     """The fields of a `LimitRecord`, from MaxWall and the first few of `TRES_LIMITS`."""
-    amounts = (re.findall(r"([^,=]+)=(\d{1,18})([KM]?)(?=,|$)", text) for text in tres)
-    return {
-        "max_time_s": _seconds(wall),
-        "tres": {
-            kind: {
-                name: int(number) * 1024 ** " KM".index(unit or " ") for name, number, unit in found
-            }
-            for kind, found in zip(TRES_LIMITS, amounts, strict=False)
-        },
-    }
+    amounts = {kind: _amounts(text) for kind, text in zip(TRES_LIMITS, tres, strict=False)}
+    return {"max_time_s": _seconds(wall), "tres": amounts}
+
+
+def _amounts(tres: str) -> dict[str, int]:
+    """By resource, from `cpu=2K,gres/gpu=4`."""
+    found = re.findall(r"([^,=]+)=(\d{1,18})([KM]?)(?=,|$)", tres)
+    return {name: int(number) * _MULTIPLES[suffix] for name, number, suffix in found}
 
 
 def _gpus(gres: str) -> dict[str, int]:
@@ -206,8 +240,13 @@ def _gpus(gres: str) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for entry in re.sub(r"\([^)]*\)", "", gres).split(","):
         name, *rest = entry.split(":")
-        if name == "gpu":
-            count = _number(rest[-1]) if rest else None
-            kind = rest[0] if len(rest) > (count is not None) else ""
-            counts[kind] += 1 if count is None else count
+        if name != "gpu":
+            continue
+        # Both the type and the count may be left out.
+        count = _number(rest[-1]) if rest else None
+        if count is None:
+            count = 1
+        else:
+            rest.pop()
+        counts[rest[0] if rest else ""] += count
     return counts
