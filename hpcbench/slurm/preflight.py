@@ -6,7 +6,6 @@ import socket
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +13,7 @@ import psutil
 
 import hpcbench
 from hpcbench.errors import SettingError
+from hpcbench.slurm import job_python
 from hpcbench.slurm.client import on_cluster, try_query
 from hpcbench.slurm.limits import Limits, find_limits
 from hpcbench.spec import Spec
@@ -28,13 +28,15 @@ _IN_MEMORY = ("tmpfs", "ramfs")
 _ON_DISK = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay", "rootfs")
 _OTHER_QUEUE = "choose another partition or QOS"
 _TEMPORARY = ("/tmp", "/var/tmp")
+_SHARED_LIMIT = re.compile(r"(Max(GRES|Cpu|Node)Per(User|Account)|Grp(GRES|Cpu|Node))(Limit)?$")
+"""SLURM's reasons for a limit that several jobs count against."""
 
 
 def check_limits(spec: Spec, shapes: Iterable[Resources], limits: Limits) -> None:
     """Raise `SettingError` for a job that the limits rule out."""
     for shape in shapes:
-        if exceeded := next(_exceeded_limits(spec.slurm, shape, limits), None):
-            raise SettingError(*exceeded)
+        for key, problem in _exceeded_limits(spec.slurm, shape, limits):
+            raise SettingError(key, problem)
 
 
 def waits_for_ever(slurm: Slurm, shape: Resources, reason: str) -> bool:
@@ -42,11 +44,10 @@ def waits_for_ever(slurm: Slurm, shape: Resources, reason: str) -> bool:
 
     SLURM gives the same reason while other jobs use up the limit. Only then does this ask it.
     """
-    if not re.search(r"(Max(GRES|Cpu|Node)Per(User|Account)|Grp(GRES|Cpu|Node))(Limit)?$", reason):
+    if not _SHARED_LIMIT.search(reason):
         return False
-    return any(
-        key.startswith("grid.") for key, _ in _exceeded_limits(slurm, shape, find_limits(slurm))
-    )
+    exceeded = _exceeded_limits(slurm, shape, find_limits(slurm))
+    return any(key.startswith("grid.") for key, _ in exceeded)
 
 
 def check_environment(spec: Spec, folder: Path, *, device: str) -> list[str]:
@@ -57,12 +58,12 @@ def check_environment(spec: Spec, folder: Path, *, device: str) -> list[str]:
             "slurm.account",
             "this site needs an account; `sacctmgr show user $USER withassoc` lists yours",
         )
-    if device == "cuda" and not (slurm.container or slurm.python or spec.workload.command):
-        _check_torch()
+    _check_python(spec, device)
     if slurm.container:
         image = slurm.container.image
-        named = "://" in image or (slurm.container.runtime == "pyxis" and not image.startswith("/"))
-        if not named and not Path(image).exists():
+        is_pyxis_name = slurm.container.runtime == "pyxis" and not image.startswith("/")
+        is_in_a_registry = "://" in image or is_pyxis_name
+        if not is_in_a_registry and not Path(image).exists():
             raise SettingError("slurm.container.image", f"there is no file or folder {image}")
     return [*_check_storage(spec, folder), *_billing_warnings(spec), *_setting_warnings(spec)]
 
@@ -77,58 +78,108 @@ def locality(path: Path, mounts: Mapping[Path, str]) -> Locality:
         return "shared"
     # A root in memory is a diskless node's image, which the other nodes probably boot too.
     in_memory = mounts[mount] in _IN_MEMORY and mount != mount.parent
-    return "local" if in_memory or any(map(path.is_relative_to, _TEMPORARY)) else "doubtful"
+    is_temporary = any(path.is_relative_to(folder) for folder in _TEMPORARY)
+    return "local" if in_memory or is_temporary else "doubtful"
 
 
 def _exceeded_limits(slurm: Slurm, shape: Resources, limits: Limits) -> Iterator[tuple[str, str]]:
     """The key to change and the problem, for each limit that a job is over."""
     where = f"partition {slurm.partition}" if slurm.partition else "the default partition"
-    gpus, cpus, memory = shape.gpus_per_node, shape.cpus_per_node, shape.memory_mb or 0
-    if (most := limits.max_time_s) is not None and shape.time_s > most:
-        asked, limit = (format_duration(timedelta(seconds=time)) for time in (shape.time_s, most))
-        what = f"a packed job of {asked}" if slurm.pack else asked
-        also = " and change slurm.max_time" if slurm.max_time == timedelta(seconds=most) else ""
-        problem = f"{what} is over the limit of {limit} on {where}"
-        yield "slurm.time", f"{problem}; shorten it, or {_OTHER_QUEUE}{also}"
-    if limits.gpus_per_node == 0:
+    yield from _over_time(slurm, shape, limits, where)
+    yield from _over_node_shape(slurm, shape, limits, where)
+    yield from _over_job_totals(slurm, shape, limits, where)
+    yield from _over_memory(slurm, shape, limits, where)
+
+
+def _over_time(
+    slurm: Slurm, shape: Resources, limits: Limits, where: str
+) -> Iterator[tuple[str, str]]:
+    if limits.max_time_s is None or shape.time_s <= limits.max_time_s:
+        return
+    limit = timedelta(seconds=limits.max_time_s)
+    asked = format_duration(timedelta(seconds=shape.time_s))
+    if slurm.pack:
+        asked = f"a packed job of {asked}"
+    remedy = f"shorten it, or {_OTHER_QUEUE}"
+    if slurm.max_time == limit:
+        remedy += " and change slurm.max_time"
+    problem = f"{asked} is over the limit of {format_duration(limit)} on {where}"
+    yield "slurm.time", f"{problem}; {remedy}"
+
+
+def _over_node_shape(
+    slurm: Slurm, shape: Resources, limits: Limits, where: str
+) -> Iterator[tuple[str, str]]:
+    """The number of nodes, and the GPUs and CPUs of each."""
+    gpus, cpus = shape.gpus_per_node, shape.cpus_per_node
+    most = limits.gpus_per_node
+    if most == 0:
         remedy = "choose one that has, or set slurm.gpu_request to none"
         yield "slurm.partition", f"{where} has no GPUs; {remedy}"
-    if (most := limits.gpus_per_node) is not None and gpus > most:
+    if most is not None and gpus > most:
         yield "slurm.gpus_per_node", f"{gpus} GPUs do not fit a node of {where}; use {most}"
-    if (most := limits.max_nodes) is not None and shape.nodes > most:
-        also = " and change slurm.max_nodes" if slurm.max_nodes == most else ""
+
+    most = limits.max_nodes
+    if most is not None and shape.nodes > most:
         problem = (
             f"{shape.gpus} GPUs take {shape.nodes} nodes, and a job on {where} may have {most}"
         )
-        yield "grid.gpus", f"{problem}; use at most {most * gpus}, or {_OTHER_QUEUE}{also}"
-    if (most := limits.cpus_per_node) is not None and cpus > most:
+        remedy = f"use at most {most * gpus}, or {_OTHER_QUEUE}"
+        if slurm.max_nodes == most:
+            remedy += " and change slurm.max_nodes"
+        yield "grid.gpus", f"{problem}; {remedy}"
+
+    most = limits.cpus_per_node
+    if most is not None and cpus > most:
         problem = f"a job needs {cpus} CPUs on a node, and those of {where} have {most}"
         yield "grid.cpus_per_gpu", f"{problem}; use at most {most // max(1, gpus)}"
+
+
+def _over_job_totals(
+    slurm: Slurm, shape: Resources, limits: Limits, where: str
+) -> Iterator[tuple[str, str]]:
+    """The GPUs and CPUs of all of its nodes together."""
     allows = f"on {where}, your QOS or account allows"
-    if (most := limits.max_gpus) is not None and (held := slurm.held_gpus(shape.gpus)) > most:
-        whole = f" holds {held} on whole nodes" if held > shape.gpus else " would never start"
-        problem = f"a job of {counted(shape.gpus, 'GPU')}{whole}: {allows} {most}"
+    held_gpus = slurm.held_gpus(shape.gpus)
+    most = limits.max_gpus
+    if most is not None and held_gpus > most:
+        job = f"a job of {counted(shape.gpus, 'GPU')}"
+        if held_gpus > shape.gpus:
+            problem = f"{job} holds {held_gpus} on whole nodes: {allows} {most}"
+        else:
+            problem = f"{job} would never start: {allows} {most}"
         yield "grid.gpus", f"{problem}; use no more, or {_OTHER_QUEUE}"
-    if (most := limits.max_cpus) is not None and cpus * shape.nodes > most:
-        problem = f"a job of {cpus * shape.nodes} CPUs would never start: {allows} {most}"
-        remedy = (
-            f"use at most {most // shape.gpus} with {shape.gpus} GPUs"
-            if most >= shape.gpus
-            else "use fewer GPUs"
-        )
+
+    cpus = shape.cpus_per_node * shape.nodes
+    most = limits.max_cpus
+    if most is not None and cpus > most:
+        problem = f"a job of {cpus} CPUs would never start: {allows} {most}"
+        if most >= shape.gpus:
+            remedy = f"use at most {most // shape.gpus} with {shape.gpus} GPUs"
+        else:
+            remedy = "use fewer GPUs"
         yield "grid.cpus_per_gpu", f"{problem}; {remedy}, or {_OTHER_QUEUE}"
-    if (most := limits.mem_per_node_mb) is not None and memory > most:
-        key = "slurm.mem" if slurm.mem else "slurm.mem_per_gpu"
-        problem = f"a job needs {format_memory(memory)} on a node, and those of {where} have"
-        yield key, f"{problem} {format_memory(most)}; ask for less"
+
+
+def _over_memory(
+    slurm: Slurm, shape: Resources, limits: Limits, where: str
+) -> Iterator[tuple[str, str]]:
+    memory_mb = shape.memory_mb or 0
+    most = limits.mem_per_node_mb
+    if most is not None and memory_mb > most:
+        problem = f"a job needs {format_memory(memory_mb)} on a node, and those of {where} have"
+        yield _memory_key(slurm), f"{problem} {format_memory(most)}; ask for less"
+
+
+def _memory_key(slurm: Slurm) -> str:
+    return "slurm.mem" if slurm.mem else "slurm.mem_per_gpu"
 
 
 def _billing_warnings(spec: Spec) -> Iterator[str]:
     slurm = spec.slurm
     share = (slurm.cpus_per_node or 0) // slurm.gpus_per_node
-    if 0 < share < max(spec.grid.cpus_per_gpu) and not (
-        slurm.whole_nodes or slurm.billing.charges_extra_cores
-    ):
+    bill_counts_them = slurm.whole_nodes or slurm.billing.charges_extra_cores
+    if 0 < share < max(spec.grid.cpus_per_gpu) and not bill_counts_them:
         yield (
             f"grid.cpus_per_gpu exceeds a GPU's share of {share} CPUs; many sites charge such a "
             "job for more GPUs than it uses, which the cost shown does not count. If yours does, "
@@ -140,61 +191,82 @@ def _setting_warnings(spec: Spec) -> Iterator[str]:
     """Of settings that will have no effect."""
     slurm = spec.slurm
     if slurm.memory_request == "none" and (slurm.mem or slurm.mem_per_gpu):
-        key = "slurm.mem" if slurm.mem else "slurm.mem_per_gpu"
-        yield f"{key} is left out, since this site takes no memory request"
-    loaded = next(
-        (name for name in slurm.modules if re.search("(?i)torch|python|conda", name)), None
-    )
-    if loaded and not (slurm.python or slurm.container or spec.workload.command):
+        yield f"{_memory_key(slurm)} is left out, since this site takes no memory request"
+    with_a_python = [name for name in slurm.modules if re.search("(?i)torch|python|conda", name)]
+    if with_a_python and job_python.runs_hpcbenchs_python(spec):
         yield (
-            f"slurm.modules loads {loaded}, but the ranks run {sys.executable}; to use the "
-            "module's Python, add --set slurm.python=python"
+            f"slurm.modules loads {with_a_python[0]}, but the ranks run {sys.executable}; to use "
+            "the module's Python, add --set slurm.python=python"
         )
 
 
-def _check_torch() -> None:
-    """Refuse a CPU-only torch. This reads its version.py: importing torch takes seconds."""
-    found = find_spec("torch")
-    path = Path(found.origin).with_name("version.py") if found and found.origin else None
-    record = path.read_text(encoding="utf-8") if path and path.is_file() else ""
-    toolkits = re.findall(r"^(?:cuda|hip)\b[^=\n]*= *(\S+)", record, flags=re.MULTILINE)
-    if set(toolkits) == {"None"}:
-        raise SettingError(
-            "workload.device",
-            f"the jobs need a GPU, and the torch of {sys.executable} is built for CPUs only; "
-            "install a CUDA or ROCm build, name another Python in slurm.python, or set "
-            "workload.device to cpu",
-        )
+def _check_python(spec: Spec, device: str) -> None:
+    """Check the ranks' Python, where it is certain to start on the nodes as it does here."""
+    slurm = spec.slurm
+    if job_python.runs_hpcbenchs_python(spec):
+        job_python.check_hpcbenchs_python(device)
+        return
+    python = _python_path(spec)
+    job_may_change_it = slurm.modules or slurm.setup or slurm.launcher or slurm.option("export")
+    if python is None or job_may_change_it:
+        return
+    if _locality_for(slurm, python.parent.resolve(), _mounts()) == "shared":
+        job_python.check_named_python(spec, str(python), device)
+
+
+def _python_path(spec: Spec) -> Path | None:
+    """`slurm.python`, if the ranks run it and it is a path outside any image."""
+    python = spec.slurm.python
+    if spec.slurm.container or spec.workload.command or not (python and python.startswith("/")):
+        return None
+    return Path(python)
 
 
 def _check_storage(spec: Spec, folder: Path) -> list[str]:
-    mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
-    shared = [Path(path).resolve() for path in spec.slurm.shared_paths]
-    suspects = [
-        (key, what, path, found)
-        for key, what, given in _needed_on_nodes(spec, folder)
-        if not any(map((path := given.resolve()).is_relative_to, shared))
-        and (found := locality(path, mounts)) != "shared"
-    ]
+    """Refuse a path that the compute nodes do not see, and warn of those that they may not."""
+    mounts = _mounts()
+    suspects = []
+    for key, what, path in _needed_on_nodes(spec, folder):
+        real_path = path.resolve()
+        found = _locality_for(spec.slurm, real_path, mounts)
+        if found != "shared":
+            suspects.append((key, f"{what}, {real_path}", found))
     # Away from the cluster, this machine's disks say nothing of where the files will be.
     if not suspects or not shutil.which("sinfo"):
         return []
-    scope = f"--partition={spec.slurm.partition}" if spec.slurm.partition else "--all"
-    with on_cluster(spec.slurm.cluster):
-        names = try_query("sinfo", "--noheader", "--Node", scope, "--format=%n").split()
-    hosts = {name.partition(".")[0] for name in names}
-    if hosts and hosts <= {"localhost", socket.gethostname().partition(".")[0]}:
+    hosts = _compute_hosts(spec.slurm)
+    this_machine = {"localhost", socket.gethostname().partition(".")[0]}
+    if hosts and hosts <= this_machine:
         return []
     way_out = "if every node does see it, list it in slurm.shared_paths"
-    for key, what, path, found in suspects:
+    for key, described, found in suspects:
         if found == "local" and hosts:
             raise SettingError(
                 key,
-                f"{what}, {path}, is on this node's own storage, which compute nodes do not see; "
+                f"{described}, is on this node's own storage, which compute nodes do not see; "
                 f"put it on a shared file system, or, {way_out}",
             )
-    listed = "".join(f"\n  {what}, {path}" for _, what, path, _ in suspects)
+    listed = "".join(f"\n  {described}" for _, described, _ in suspects)
     return [f"compute nodes may not see what is on this node's own disk; {way_out}:{listed}"]
+
+
+def _mounts() -> dict[Path, str]:
+    return {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+
+
+def _locality_for(slurm: Slurm, path: Path, mounts: Mapping[Path, str]) -> Locality:
+    """As `locality`, but taking the user's word in `slurm.shared_paths`."""
+    if any(path.is_relative_to(Path(shared).resolve()) for shared in slurm.shared_paths):
+        return "shared"
+    return locality(path, mounts)
+
+
+def _compute_hosts(slurm: Slurm) -> set[str]:
+    """The short host names of the nodes that jobs may run on; none if SLURM does not answer."""
+    scope = f"--partition={slurm.partition}" if slurm.partition else "--all"
+    with on_cluster(slurm.cluster):
+        names = try_query("sinfo", "--noheader", "--Node", scope, "--format=%n").split()
+    return {name.partition(".")[0] for name in names}
 
 
 def _needed_on_nodes(spec: Spec, folder: Path) -> Iterator[tuple[str, str, Path]]:
@@ -208,12 +280,15 @@ def _needed_on_nodes(spec: Spec, folder: Path) -> Iterator[tuple[str, str, Path]
     container = slurm.container
     if container and container.image.startswith("/"):
         yield "slurm.container.image", "the image", Path(container.image)
-    if not container and slurm.python and slurm.python.startswith("/"):
-        yield "slurm.python", "the ranks' Python", Path(slurm.python).parent
-    if not (container and container.runtime == "pyxis"):
-        environment, package = Path(sys.prefix), Path(hpcbench.__file__).parent
-        if sys.prefix != "/usr":  # the system's Python is installed on every node
-            yield "slurm", "hpcbench's Python environment", environment
-        if not package.is_relative_to(environment):
-            yield "slurm", "hpcbench itself", package
+    python = _python_path(spec)
+    if python:
+        yield "slurm.python", "the ranks' Python", python.parent
+    # Whichever Python the ranks run, hpcbench's own starts them, and they load the probe from
+    # hpcbench's package folder.
+    environment, package = Path(sys.prefix), Path(hpcbench.__file__).parent
+    is_on_every_node = sys.prefix == "/usr"  # the system's Python
+    if not is_on_every_node:
+        yield "slurm", "hpcbench's Python environment", environment
+    if not package.is_relative_to(environment):
+        yield "slurm", "hpcbench's package folder", package
     yield "slurm", "the working directory", Path.cwd()

@@ -119,9 +119,10 @@ def test_node_local_storage_is_refused_if_a_node_is_another_machine(
         assert check("/") == []
 
 
-def test_a_python_environment_on_node_local_storage(site, tmp_path, cache, monkeypatch):
+@pytest.mark.parametrize("container", [None, {"image": "ubuntu:24.04", "runtime": "pyxis"}])
+def test_a_python_environment_on_node_local_storage(site, tmp_path, cache, monkeypatch, container):
     monkeypatch.setattr("sys.prefix", str(IN_MEMORY))
-    spec = Spec(slurm={"shared_paths": [str(tmp_path), str(cache)]})
+    spec = Spec(slurm={"shared_paths": [str(tmp_path), str(cache)], "container": container})
     with elsewhere(site), pytest.raises(SettingError, match="hpcbench's Python environment"):
         check_environment(spec, tmp_path, device="cpu")
 

@@ -1,6 +1,8 @@
 import sys
+import venv
 from pathlib import Path
 
+import pydantic
 import pytest
 
 from hpcbench.errors import SettingError
@@ -71,6 +73,92 @@ def test_a_cpu_only_torch_is_refused_where_the_ranks_would_use_it(torch_built_fo
 def test_cuda_and_rocm_builds_pass(torch_built_for, build):
     torch_built_for(*build)
     assert check("cuda") == []
+
+
+SCRIPT = {"script": __file__}
+
+
+@pytest.fixture
+def python_with(tmp_path):
+    """The `slurm` keys for an environment of its own, whose packages cannot be imported."""
+
+    def make(*packages, torch="2.6.0", cuda="12.8"):
+        folder = tmp_path / "env"
+        venv.create(folder, symlinks=True)
+        (site,) = folder.glob("lib/*/site-packages")
+        for name in packages:
+            (site / name).mkdir()
+            (site / name / "__init__.py").write_text("raise SystemExit")
+        if "torch" in packages:
+            record = f"__version__ = {torch!r}\ncuda: Optional[str] = {cuda!r}\nhip = None\n"
+            (site / "torch/version.py").write_text(record)
+        return {"python": str(folder / "bin/python"), "shared_paths": [str(folder)]}
+
+    return make
+
+
+@pytest.mark.parametrize("version", ["2.1.0", "2.6.0a0", "2.6.0a0+ecf3bae40a.nv25.01", "2.10.0"])
+def test_a_script_needs_only_torch_whatever_hpcbenchs_own_is(python_with, torch_built_for, version):
+    torch_built_for(None, None)
+    assert check("cuda", workload=SCRIPT, slurm=python_with("torch", torch=version)) == []
+
+
+@pytest.mark.parametrize(
+    ("packages", "build", "message"),
+    [
+        ([], {}, "slurm.python: .*/env/bin/python has no torch"),
+        (["torch"], {"torch": "2.0.1+cu118"}, "slurm.python: .* has torch 2.0; .* 2.1 or later"),
+        (["torch"], {"cuda": None}, "workload.device: .*/env/bin/python is built for CPUs only"),
+    ],
+)
+def test_a_python_that_cannot_run_the_ranks(python_with, packages, build, message):
+    with pytest.raises(SettingError, match=message):
+        check("cuda", workload=SCRIPT, slurm=python_with(*packages, **build))
+
+
+def test_a_built_in_workload_needs_hpcbenchs_dependencies(python_with):
+    slurm = python_with("torch", "transformers")
+    with pytest.raises(
+        SettingError, match=r"slurm\.python: a built-in workload .* lacks pydantic;"
+    ):
+        check(slurm=slurm)
+    slurm["env"] = {"PYTHONPATH": str(Path(pydantic.__file__).parents[1])}
+    assert check(slurm=slurm) == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"modules": ["pytorch"]},
+        {"setup": ["source activate.sh"]},
+        {"launcher": "with-torch"},
+        {"container": {"image": "docker://pytorch/pytorch"}},
+        {"shared_paths": []},
+    ],
+)
+def test_a_python_that_may_differ_in_the_job_is_not_judged(python_with, change):
+    assert check(workload=SCRIPT, slurm=python_with() | change) == []
+
+
+def test_a_command_chooses_its_own_python(python_with):
+    assert check(workload={"command": "nbody"}, slurm=python_with()) == []
+
+
+def wrapper(folder, line):
+    path = folder / "python"
+    path.write_text(f"#!/bin/sh\necho Welcome\n{line}\n")
+    path.chmod(0o755)
+    return {"python": str(path), "shared_paths": [str(folder)]}
+
+
+def test_a_python_that_is_too_old(tmp_path):
+    with pytest.raises(SettingError, match=r"is Python 3\.8; name one from 3\.9 on"):
+        check(workload=SCRIPT, slurm=wrapper(tmp_path, "echo '[[3, 8], {}]'"))
+
+
+@pytest.mark.parametrize("line", ["exit 126", "true", "echo 7"])
+def test_a_python_that_does_not_start_here_is_left_to_the_job(tmp_path, line):
+    assert check(workload=SCRIPT, slurm=wrapper(tmp_path, line)) == []
 
 
 def test_a_site_that_needs_an_account():
