@@ -58,14 +58,15 @@ def check_environment(spec: Spec, folder: Path, *, device: str) -> list[str]:
             "slurm.account",
             "this site needs an account; `sacctmgr show user $USER withassoc` lists yours",
         )
-    _check_python(spec, device)
+    warnings = _check_python(spec, device)
     if slurm.container:
         image = slurm.container.image
         is_pyxis_name = slurm.container.runtime == "pyxis" and not image.startswith("/")
         is_in_a_registry = "://" in image or is_pyxis_name
         if not is_in_a_registry and not Path(image).exists():
             raise SettingError("slurm.container.image", f"there is no file or folder {image}")
-    return [*_check_storage(spec, folder), *_billing_warnings(spec), *_setting_warnings(spec)]
+    warnings += _check_storage(spec, folder)
+    return [*warnings, *_billing_warnings(spec), *_setting_warnings(spec)]
 
 
 def locality(path: Path, mounts: Mapping[Path, str]) -> Locality:
@@ -200,26 +201,41 @@ def _setting_warnings(spec: Spec) -> Iterator[str]:
         )
 
 
-def _check_python(spec: Spec, device: str) -> None:
-    """Check the ranks' Python, where it is certain to start on the nodes as it does here."""
+def _check_python(spec: Spec, device: str) -> list[str]:
+    """Refuse a Python that cannot run the ranks, if it is certain to start on nodes as here."""
     slurm = spec.slurm
     if job_python.runs_hpcbenchs_python(spec):
         job_python.check_hpcbenchs_python(device)
-        return
-    python = _python_path(spec)
-    job_may_change_it = slurm.modules or slurm.setup or slurm.launcher or slurm.option("export")
-    if python is None or job_may_change_it:
-        return
-    if _locality_for(slurm, python.parent.resolve(), _mounts()) == "shared":
-        job_python.check_named_python(spec, str(python), device)
+        return []
+    set_up_may_change_it = slurm.modules or slurm.setup or slurm.launcher or slurm.option("export")
+    python = _named_python(spec)
+    if python and not python.startswith("/"):
+        # Another one may well come first on the job's PATH.
+        python = None if set_up_may_change_it else shutil.which(python, path=slurm.env.get("PATH"))
+    if python is None:
+        return []
+    try:
+        job_python.check_named_python(spec, python, device)
+    except SettingError as error:
+        if not set_up_may_change_it and _is_the_same_on_nodes(slurm, Path(python).parent):
+            raise
+        # A module often brings torch, but seldom all that a built-in workload needs.
+        if spec.workload.built_in:
+            return [f"the jobs will fail unless their Python differs from the one here: {error}"]
+    return []
 
 
-def _python_path(spec: Spec) -> Path | None:
-    """`slurm.python`, if the ranks run it and it is a path outside any image."""
-    python = spec.slurm.python
-    if spec.slurm.container or spec.workload.command or not (python and python.startswith("/")):
+def _named_python(spec: Spec) -> str | None:
+    """`slurm.python`, if the ranks run it outside any image."""
+    if spec.slurm.container or spec.workload.command:
         return None
-    return Path(python)
+    return spec.slurm.python
+
+
+def _is_the_same_on_nodes(slurm: Slurm, folder: Path) -> bool:
+    if _locality_for(slurm, folder.resolve(), _mounts()) == "shared":
+        return True
+    return _is_only_this_machine(_compute_hosts(slurm))
 
 
 def _check_storage(spec: Spec, folder: Path) -> list[str]:
@@ -235,8 +251,7 @@ def _check_storage(spec: Spec, folder: Path) -> list[str]:
     if not suspects or not shutil.which("sinfo"):
         return []
     hosts = _compute_hosts(spec.slurm)
-    this_machine = {"localhost", socket.gethostname().partition(".")[0]}
-    if hosts and hosts <= this_machine:
+    if _is_only_this_machine(hosts):
         return []
     way_out = "if every node does see it, list it in slurm.shared_paths"
     for key, described, found in suspects:
@@ -269,6 +284,10 @@ def _compute_hosts(slurm: Slurm) -> set[str]:
     return {name.partition(".")[0] for name in names}
 
 
+def _is_only_this_machine(hosts: set[str]) -> bool:
+    return bool(hosts) and hosts <= {"localhost", socket.gethostname().partition(".")[0]}
+
+
 def _needed_on_nodes(spec: Spec, folder: Path) -> Iterator[tuple[str, str, Path]]:
     """Each path that a job reads: the key to blame, what it is, and where."""
     slurm, workload = spec.slurm, spec.workload
@@ -280,9 +299,9 @@ def _needed_on_nodes(spec: Spec, folder: Path) -> Iterator[tuple[str, str, Path]
     container = slurm.container
     if container and container.image.startswith("/"):
         yield "slurm.container.image", "the image", Path(container.image)
-    python = _python_path(spec)
-    if python:
-        yield "slurm.python", "the ranks' Python", python.parent
+    python = _named_python(spec)
+    if python and python.startswith("/"):
+        yield "slurm.python", "the ranks' Python", Path(python).parent
     # Whichever Python the ranks run, hpcbench's own starts them, and they load the probe from
     # hpcbench's package folder.
     environment, package = Path(sys.prefix), Path(hpcbench.__file__).parent

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import venv
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -117,6 +118,13 @@ def test_node_local_storage_is_refused_if_a_node_is_another_machine(
         with pytest.raises(SettingError, match=f"^{key}: .* this node's own storage"):
             check(tmp_path, cache)
         assert check("/") == []
+
+
+def test_a_python_on_a_local_disk_is_judged_if_the_nodes_are_this_machine(site, tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    spec = Spec(slurm={"python": str(tmp_path / "env/bin/python")})
+    with pytest.raises(SettingError, match="has no torch"):
+        check_environment(spec, tmp_path, device="cpu")
 
 
 @pytest.mark.parametrize("container", [None, {"image": "ubuntu:24.04", "runtime": "pyxis"}])

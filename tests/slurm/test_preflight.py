@@ -1,3 +1,4 @@
+import json
 import sys
 import venv
 from pathlib import Path
@@ -117,13 +118,49 @@ def test_a_python_that_cannot_run_the_ranks(python_with, packages, build, messag
 
 
 def test_a_built_in_workload_needs_hpcbenchs_dependencies(python_with):
-    slurm = python_with("torch", "transformers")
-    with pytest.raises(
-        SettingError, match=r"slurm\.python: a built-in workload .* lacks pydantic;"
-    ):
+    slurm = python_with("torch")
+    message = r"slurm\.python: a built-in .* lacks accelerate, .* and transformers; .*-m venv"
+    with pytest.raises(SettingError, match=message):
         check(slurm=slurm)
     slurm["env"] = {"PYTHONPATH": str(Path(pydantic.__file__).parents[1])}
     assert check(slurm=slurm) == []
+
+
+def test_a_built_in_workload_needs_them_new_enough(tmp_path):
+    (tmp_path / "version.py").write_text("__version__ = '2.1.0'")
+    report = [[3, 9], str(tmp_path / "__init__.py"), {"pydantic": "1.10.2", "psutil": "99.0"}]
+    slurm = wrapper(tmp_path, f"echo '{json.dumps(report)}'")
+    assert check(workload=SCRIPT, slurm=slurm) == []
+    message = (
+        r"has Python 3\.9 \(needs 3\.11\), torch 2\.1 \(needs .*\) and pydantic 1\.10 "
+        r"\(needs .*\), and lacks .*; leave slurm\.python out$"
+    )
+    with pytest.raises(SettingError, match=message):
+        check(slurm=slurm)
+
+
+def test_a_module_may_bring_what_a_built_in_workload_lacks(python_with):
+    (warning,) = check(slurm=python_with("torch") | {"modules": ["cuda"]})
+    assert "will fail unless" in warning
+    assert "lacks accelerate" in warning
+
+
+def test_a_python_is_looked_up_on_the_path_unless_a_module_may_change_that(
+    python_with, monkeypatch
+):
+    slurm = python_with("torch")
+    monkeypatch.setenv("PATH", str(Path(slurm["python"]).parent))
+    slurm["python"] = "python"
+    with pytest.raises(SettingError, match="/env/bin/python lacks"):
+        check(slurm=slurm)
+    assert check(slurm=slurm | {"modules": ["pytorch"]}) == []
+
+
+def test_the_working_directory_is_not_taken_for_the_pythons_own(python_with, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").touch()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SettingError, match="has no torch"):
+        check(workload=SCRIPT, slurm=python_with())
 
 
 @pytest.mark.parametrize(
@@ -153,7 +190,7 @@ def wrapper(folder, line):
 
 def test_a_python_that_is_too_old(tmp_path):
     with pytest.raises(SettingError, match=r"is Python 3\.8; name one from 3\.9 on"):
-        check(workload=SCRIPT, slurm=wrapper(tmp_path, "echo '[[3, 8], {}]'"))
+        check(workload=SCRIPT, slurm=wrapper(tmp_path, "echo '[[3, 8], null, {}]'"))
 
 
 @pytest.mark.parametrize("line", ["exit 126", "true", "echo 7"])
