@@ -1,6 +1,7 @@
 """Measurements from a table of sizes and times or throughputs, for any code."""
 
 import hashlib
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -89,40 +90,49 @@ class _Table:
             row for row in self.sheet.rows if self.sizes.of(row) and not self._failure(row)
         ]
         self.speeds = Speeds(self.sizes, self.rows, self.options.decimal, self.sheet.delimiter)
-        self.value = self.speeds.column
         self._find_gpus_per_node()
         self.settings = Settings(self.sizes, self.rows, self.speeds.decimal)
         self.series = grouped(self.rows, self.settings.series_key)
-        told = self.options.scaling or scaling_in(
-            " ".join([self.sheet.title, self.sheet.name, *(c.heading for c in self.sheet.columns)])
-        )
+
+        headings = [column.heading for column in self.sheet.columns]
+        captions = " ".join([self.sheet.title, self.sheet.name, *headings])
+        stated_scaling = self.options.scaling or scaling_in(captions)
         if self.value.role == "figure":
-            self.notes.append(self.speeds.settle_kind(self.series.values(), told))
-        elif note := self.speeds.settle_flops(self.series.values()):
+            note = self.speeds.settle_kind(self.series.values(), stated_scaling)
+        else:
+            note = self.speeds.settle_flops(self.series.values())
+        if note:
             self.notes.append(note)
-        self.value = self.speeds.column
-        self.work = Work(self.speeds, self.settings, told)
+        self.work = Work(self.speeds, self.settings, stated_scaling)
         self.scalings = {key: self.work.scaling(rows) for key, rows in self.series.items()}
         self.per_node = self._node_size()
 
+    @property
+    def value(self) -> Column:
+        """The column of times or throughputs that is analysed."""
+        return self.speeds.column
+
     def read(self) -> ReadResults:
-        parts = self.notes, self.work.notes, self.settings.notes, self._notes_on_value()
-        notes = dict.fromkeys(note for part in parts for note in part)
-        inputs = ReadResults(assumptions=[f"In {self.source}, {note}." for note in notes])
-        inputs.columns = [
-            ColumnUse(self.source, heading, "; ".join(dict.fromkeys(map(self._use, columns))))
-            for heading, columns in grouped(self._listed(), lambda c: c.heading).items()
-        ]
+        inputs = ReadResults()
+        notes = [*self.notes, *self.work.notes, *self.settings.notes, *self._notes_on_value()]
+        for note in dict.fromkeys(notes):
+            inputs.assumptions.append(f"In {self.source}, {note}.")
+        for heading, columns in grouped(self._listed(), lambda column: column.heading).items():
+            uses = dict.fromkeys(self._use(column) for column in columns)
+            inputs.columns.append(ColumnUse(self.source, heading, "; ".join(uses)))
         for position, row in enumerate(self.sheet.rows):
             source = f"{self.source}:{row.line}"
             try:
-                if measurement := self._measurement(row, source, f"{self.checksum}:{position}"):
-                    inputs.measurements.append(measurement)
+                measurement = self._measurement(row, source, f"{self.checksum}:{position}")
             except AmbiguousError:
                 raise
             except InputError as error:
-                if not re.match(r"#(?![A-Z/0]+[!?]|N/A)", row.text):  # A comment, not #DIV/0!
+                is_comment = re.match(r"#(?![A-Z/0]+[!?]|N/A)", row.text)  # not #DIV/0!
+                if not is_comment:
                     inputs.excluded.append(Omission(source, str(error)))
+                continue
+            if measurement:
+                inputs.measurements.append(measurement)
         return inputs
 
     def _check_flags(self) -> None:
@@ -132,12 +142,11 @@ class _Table:
             ("--size-column", self.options.size_column, ("size",)),
         ]:
             named = sum(column.named and column.role in roles for column in columns)
-            if given and named != 1:
+            if given and named > 1:
+                raise AmbiguousError(f"{flag} {given}: several columns have that heading")
+            if given and not named:
                 headings = listing([f"`{c.heading}`" for c in columns if c.heading], 20)
-                problem = (
-                    "several columns have that heading" if named else f"give one of {headings}"
-                )
-                raise AmbiguousError(f"{flag} {given}: {problem}")
+                raise AmbiguousError(f"{flag} {given}: give one of {headings}")
 
     def _check_shape(self) -> None:
         width = len(self.sheet.columns)
@@ -165,22 +174,26 @@ class _Table:
             good = next(
                 cell for words, cell in _SUCCEEDED.items() if re.search(words, column.words)
             )
-            if (cell := numbers.shown(row[column])) and not re.fullmatch(
-                f"(?i)(?:{good})[.!]?", cell
-            ):
+            cell = numbers.shown(row[column])
+            if cell and not re.fullmatch(f"(?i)(?:{good})[.!]?", cell):
                 return f"`{column.heading}` is `{cell[:40]}`"
         return None
 
     def _find_gpus_per_node(self) -> None:
         """Beside `Nodes`, `GPUs` may count those of each node. Then more nodes are much faster."""
         gpus, nodes = self.sizes.column, self.sizes.counting("nodes")
-        if nodes is None or gpus.unit != GPUS or gpus.named or gpus.index < 0:
+        if nodes is None or gpus.unit != GPUS or gpus.named or gpus.is_derived:
             return
         for size, rows in grouped(self.rows, self.sizes.of).items():
-            speeds = {self.sizes.count(row, "nodes") or 1: self.speeds.of(row) for row in rows}
-            few, many = speeds[min(speeds)], speeds[max(speeds)]
-            gain = (many / few) ** (-1 if self.value.role == "time" else 1) if few and many else 1
-            if gain > 1.5 or max(speeds) > (size or 0):
+            by_nodes = {self.sizes.count(row, "nodes") or 1: self.speeds.of(row) for row in rows}
+            on_fewest, on_most = by_nodes[min(by_nodes)], by_nodes[max(by_nodes)]
+            speedup = 1.0
+            if on_fewest and on_most:
+                speedup = on_most / on_fewest
+            if self.value.role == "time":
+                speedup = 1 / speedup
+            more_nodes_than_gpus = max(by_nodes) > (size or 0)
+            if speedup > 1.5 or more_nodes_than_gpus:
                 self.sizes.multiply_by_nodes(gpus, GPUS)
                 self.notes.append(f"`{gpus.heading}` is read as the GPUs in each node")
                 return
@@ -188,8 +201,12 @@ class _Table:
     def _node_size(self) -> int | None:
         if self.sizes.column.unit == "nodes":
             return 1
-        layouts = [(self.sizes.of(r) or 1, self.sizes.count(r, "nodes") or 1) for r in self.rows]
-        shares = (max(1, size // nodes) for size, nodes in layouts if nodes > 1)
+        shares = []
+        for row in self.rows:
+            size = self.sizes.of(row) or 1
+            nodes = self.sizes.count(row, "nodes") or 1
+            if nodes > 1:  # a run on one node may use only part of it
+                shares.append(max(1, size // nodes))
         return max(shares, default=self.options.per_node)
 
     def _notes_on_value(self) -> Iterator[str]:
@@ -204,7 +221,7 @@ class _Table:
             if "weak" in self.scalings.values():
                 yield f"the work behind {name} is taken to grow in proportion to the size"
         elif value.rate and not value.unit:
-            trends = [x for x in map(self.speeds.trend, self.series.values()) if x is not None]
+            trends = self.speeds.trends(self.series.values())
             if trends and max(trends) < 0.01:
                 each = f"{value.rate.label} per {singular(self.sizes.column.unit)}"
                 yield (
@@ -215,7 +232,7 @@ class _Table:
     def _listed(self) -> list[Column]:
         """Without a column of text that others were worked out from, which have its heading."""
         columns = [column for column in self.sizes.columns if column.heading]
-        derived = {column.heading for column in columns if column.index < 0}
+        derived = {column.heading for column in columns if column.is_derived}
         return [c for c in columns if c.role != "remark" or c.heading not in derived]
 
     def _use(self, column: Column) -> str:
@@ -223,15 +240,11 @@ class _Table:
         if column == self.sizes.column:
             return f"the size, in {column.unit}"
         if column.index == value.index:
-            if value.rate is None:
-                return f"the time{_TIME_UNITS.get(value.unit_s, '')}"
-            unit = f", in {value.rate.label}" if value.rate.work else ""
-            each = f" per {singular(size_unit(value.unit) or '')}" if value.unit else ""
-            times = f" × {value.multiple:,.0f}" if value.multiple != 1 else ""
-            return f"the throughput{unit}{each}{times}"
+            return _use_of_value(value)
         if column == self._tokens_column:
             return "gives the tokens for a budget"
-        if use := (self.sizes.uses | self.settings.uses).get(column.index):
+        use = self.settings.uses.get(column.index) or self.sizes.uses.get(column.index)
+        if use:
             return use
         if column.role == "cores each":
             return column.words.replace("cpus", "cores")
@@ -250,18 +263,20 @@ class _Table:
         each, unit = size_unit(self.value.unit) or "", self.sizes.column.unit
         if each == unit or (each in _DEVICES and unit in _DEVICES):
             return size
-        if count := self.sizes.count(row, each):
+        count = self.sizes.count(row, each)
+        if count:
             return count
         if each in _DEVICES and unit == "nodes" and self.options.per_node:
             return size * self.options.per_node
         if each == "nodes" and self.per_node:
-            return -(-size // self.per_node)
+            return math.ceil(size / self.per_node)
         if {each, unit} <= {*_DEVICES, "ranks"}:
             return size
-        layout = "nodes" in (each, unit) and {each, unit} & set(_DEVICES)
+        node_size_would_do = "nodes" in (each, unit) and {each, unit} & set(_DEVICES)
+        wanted = "--gpus-per-node" if node_size_would_do else "the whole job's throughput"
         raise AmbiguousError(
-            f"`{self.value.heading}` is per {self.value.unit}, and the sizes are in {unit}; give "
-            + ("--gpus-per-node" if layout else "the whole job's throughput")
+            f"`{self.value.heading}` is per {self.value.unit}, and the sizes are in {unit}; "
+            f"give {wanted}"
         )
 
     def _measurement(self, row: SheetRow, source: str, fingerprint: str) -> Repeat | None:
@@ -287,9 +302,15 @@ class _Table:
         if self.work.fixed and scaling != "strong":
             rate = self.work.fixed
             throughput = rate.period_s / value
-        cpus = next((numbers.parse_size(row[c]) for c in self.sizes.having("cores each")), None)
+
+        cores_each = self.sizes.having("cores each")
+        cpus = numbers.parse_size(row[cores_each[0]]) if cores_each else None
+        nodes = self.sizes.count(row, "nodes")
+        if not nodes and self.per_node:
+            nodes = math.ceil(size / self.per_node)
         readings = self.settings.readings
-        identity = (*((key, read(row)) for key, read in readings.items()), ("table", self.checksum))
+        settings = [(key, read(row)) for key, read in readings.items()]
+        identity = (*settings, ("table", self.checksum))
         unit = self.sizes.column.unit
         return Repeat(
             setup=Setup(scaling, unit, "table", rate, cpus, identity, named=tuple(readings)),
@@ -297,7 +318,7 @@ class _Table:
             source=source,
             fingerprint=fingerprint,
             size=size,
-            nodes=self.sizes.count(row, "nodes") or (self.per_node and -(-size // self.per_node)),
+            nodes=nodes,
             cores=cpus * size if cpus else self.sizes.count(row, "cores"),
             per_node=self.per_node,
             throughput=throughput,
@@ -322,9 +343,12 @@ class _Table:
     def _tokens(self, row: SheetRow, throughput: float | None) -> dict[str, float]:
         """The tokens a second, where a column gives the tokens in what the throughput counts."""
         rate, column = self.value.rate, self._tokens_column
-        if rate and throughput and column and (tokens := numbers.parse_size(row[column])):
-            return {"tokens_per_s": throughput * tokens / rate.period_s}
-        return {}
+        if not (rate and throughput and column):
+            return {}
+        tokens = numbers.parse_size(row[column])
+        if not tokens:
+            return {}
+        return {"tokens_per_s": throughput * tokens / rate.period_s}
 
     @cached_property
     def _tokens_column(self) -> Column | None:
@@ -338,3 +362,16 @@ class _Table:
         else:
             return None
         return next((c for c in self.sizes.columns if re.fullmatch(heading, c.words)), None)
+
+
+def _use_of_value(value: Column) -> str:
+    if value.rate is None:
+        return f"the time{_TIME_UNITS.get(value.unit_s, '')}"
+    use = "the throughput"
+    if value.rate.work:
+        use += f", in {value.rate.label}"
+    if value.unit:
+        use += f" per {singular(size_unit(value.unit) or '')}"
+    if value.multiple != 1:
+        use += f" × {value.multiple:,.0f}"
+    return use

@@ -109,6 +109,11 @@ class Column:
     def words(self) -> str:
         return words_of(self.heading)
 
+    @property
+    def is_derived(self) -> bool:
+        """Whether it was worked out from other columns, and is not in the file."""
+        return self.index < 0
+
 
 @lru_cache(maxsize=4096)
 def words_of(heading: str) -> str:
@@ -128,7 +133,8 @@ def size_unit(words: str) -> str | None:
 def classify(index: int, heading: str) -> Column:
     words = words_of(heading[:200])
     first, _, bracketed = map(words_of, heading[:200].partition("("))
-    if unit := size_unit(first if size_unit(bracketed) else words):  # As in `Nodes (GPUs)`.
+    unit = size_unit(first if size_unit(bracketed) else words)  # As in `Nodes (GPUs)`.
+    if unit:
         return Column(index, heading, "size", unit)
     roles: list[Role] = [role for role, pattern in _WORDS.items() if re.search(pattern, words)]
     role = roles[0] if roles else "other"
@@ -203,7 +209,8 @@ def _time_unit_s(words: str, units: list[str]) -> float | None:
 
 def _multiple(heading: str, words: str, rate: re.Match[str]) -> float:
     """1,000 for `k tokens/s`, `tokens/s (K)` or `tokens/s (x1000)`; not for `seq 4k`."""
-    if power := re.search(r"(?:[x×] ?|\()(1,?000|1e[369]|10\^[369])\b", heading):
+    power = re.search(r"(?:[x×] ?|\()(1,?000|1e[369]|10\^[369])\b", heading)
+    if power:
         return float(power[1].replace(",", "").replace("10^", "1e"))
     beside = words[: rate.start()].split()[-1:] + words[rate.end() :].split()
     multiples = {word.lower(): value for word, value in MULTIPLES.items()}
@@ -213,12 +220,14 @@ def _multiple(heading: str, words: str, rate: re.Match[str]) -> float:
 def with_flags(column: Column, options: Options) -> Column:
     """The column as `--size-column` or `--column` says, if either names it."""
     index, heading = column.index, column.heading
-    if (meaning := _meaning(heading, options.size_column)) is not None:
+    meaning = _meaning(heading, options.size_column)
+    if meaning is not None:
         words = words_of(meaning or heading)
         unit = size_unit(words.removesuffix(" per node"))
         unit = unit or (words if re.fullmatch(r"[a-z]{2,20}s", words) else "units")
         return Column(index, heading, "size", unit, named=True)
-    if (meaning := _meaning(heading, options.column)) is not None:
+    meaning = _meaning(heading, options.column)
+    if meaning is not None:
         speed = as_speed(index, meaning or heading)
         if meaning and not speed:
             raise AmbiguousError(
@@ -236,6 +245,8 @@ def _meaning(heading: str, flag: str | None) -> str | None:
     if not flag or not heading:
         return None
     for end in (len(flag), *(match.start() for match in re.finditer("=", flag))):
-        if flag[:end].strip() == heading or words_of(flag[:end]) == words_of(heading) != "":
+        name = flag[:end]
+        has_its_words = words_of(name) and words_of(name) == words_of(heading)
+        if name.strip() == heading or has_its_words:
             return flag[end + 1 :].strip()
     return None

@@ -44,9 +44,13 @@ def split_unit(cell: Cell) -> tuple[Cell, float, str]:
     """`12.5k tokens/s` as its digits, its multiple and its unit."""
     pattern = rf"({_DIGITS}(?:[eE][+-]?\d+)?) ?(?:({'|'.join(MULTIPLES)})(?: |$))?"
     pattern += r"(?:([^\W\d].*?)(?: \d.*)?)?"  # Of `9 img/s 2.9 TFLOPS`, the first figure.
-    if isinstance(cell, str) and len(cell) < 80 and (match := re.fullmatch(pattern, cell)):
-        return match[1].strip(), MULTIPLES.get(match[2], 1.0), match[3] or ""
-    return cell, 1.0, ""
+    if not isinstance(cell, str) or len(cell) >= 80:
+        return cell, 1.0, ""
+    match = re.fullmatch(pattern, cell)
+    if not match:
+        return cell, 1.0, ""
+    digits, multiple, unit = match.groups()
+    return digits.strip(), MULTIPLES.get(multiple, 1.0), unit or ""
 
 
 def is_measurement(cell: Cell) -> bool:
@@ -71,7 +75,8 @@ def parse_size(cell: Cell) -> int | None:
 
 def parse_time(cell: Cell, decimal: Decimal, unit_s: float | None) -> float | None:
     """Seconds, from a number in the column's unit, a clock time, or `1h 30m`."""
-    if (value := parse_number(cell, decimal)) is not None:
+    value = parse_number(cell, decimal)
+    if value is not None:
         return value * (unit_s or 1)
     text = str(cell).casefold()
     if len(text) > 60:
@@ -79,11 +84,13 @@ def parse_time(cell: Cell, decimal: Decimal, unit_s: float | None) -> float | No
     if ":" in text and not re.search(r":(?:[6-9]\d|\d{3})", text):
         return units.parse_clock(text, hours_first=unit_s == 3600)
     parts = re.findall(rf"({_DIGITS})([^\W\d]+) *", text)
-    if not parts or "".join(map("".join, parts)).replace(" ", "") != text.replace(" ", ""):
+    matched = "".join(digits + unit for digits, unit in parts)
+    if not parts or matched.replace(" ", "") != text.replace(" ", ""):
         return None
     total = 0.0
     for digits, unit in parts:
-        if (value := parse_number(digits.strip(), decimal)) is None or unit not in SECONDS:
+        value = parse_number(digits.strip(), decimal)
+        if value is None or unit not in SECONDS:
             return None
         total += value * SECONDS[unit]
     return total
@@ -94,7 +101,7 @@ def is_short_clock(cell: Cell) -> bool:
     return isinstance(cell, str) and re.fullmatch(r"\d+:\d\d", cell) is not None
 
 
-def either_way(cell: Cell) -> str | None:
+def ambiguous_mark(cell: Cell) -> str | None:
     """The mark in a number like `1,234`, which may be a decimal mark or group thousands."""
     digits = _leading_digits(cell)
     return digits[-4] if _EITHER_WAY.fullmatch(digits) else None

@@ -25,7 +25,7 @@ from hpcbench.analysis.readers.scaling_tables.numbers import (
 )
 from hpcbench.analysis.readers.scaling_tables.table_sizes import counts_in
 from hpcbench.analysis.readers.scaling_tables.table_text import MAX_COLUMNS, SheetRow
-from hpcbench.analysis.readers.scaling_tables.wide_tables import lengthened
+from hpcbench.analysis.readers.scaling_tables.wide_tables import to_long_table
 from hpcbench.errors import InputError
 from hpcbench.files import read_text
 from hpcbench.text import listing, one_line
@@ -57,11 +57,13 @@ def read_sheets(path: Path, options: Options) -> list[Sheet]:
         found = [finder.find(rows, name) for name, rows in table_text.worksheets(path)]
     else:
         found = finder.in_text(read_text(path, MAX_BYTES))
-    if not (sheets := [sheet for sheet in found if sheet]):
+    sheets = [sheet for sheet in found if sheet]
+    if not sheets:
         raise InputError(f"no table found; {finder.nearest}")
     # Of several tables, a flag chooses those that have the column it names.
     flags = bool(options.column) + bool(options.size_column)
-    return [s for s in sheets if sum(c.named for c in s.columns) >= flags] or sheets[:1]
+    chosen = [sheet for sheet in sheets if sum(column.named for column in sheet.columns) >= flags]
+    return chosen or sheets[:1]
 
 
 def heading_of(
@@ -78,31 +80,42 @@ def _columns(row: SheetRow, options: Options, below: Sequence[SheetRow]) -> list
     columns = []
     seen: Counter[str] = Counter()
     for index, cell in enumerate(row.cells[:MAX_COLUMNS]):
-        column = classify(index, heading := shown(cell))
+        heading = shown(cell)
+        column = classify(index, heading)
         seen[heading] += 1
         if heading and seen[heading] > 1:  # So that a flag can name it.
             column = replace(column, heading=f"{heading} #{seen[heading]}")
         column = with_flags(column, options)
         # Cells such as `2,000 img/s` say more than a heading such as `Throughput`.
         if column.role in ("other", "figure") or (column.rate and not column.rate.work):
-            units = [split_unit(without_asides(each[column]))[2] for each in below]
-            speed = as_speed(index, next(filter(None, units), ""))
-            if speed and (speed.rate or speed.unit_s):
-                unit = speed.unit or column.unit if speed.rate else ""
-                column = replace(speed, heading=column.heading, unit=unit, named=column.named)
+            column = _with_unit_of_cells(column, below)
         columns.append(column)
     return columns
 
 
+def _with_unit_of_cells(column: Column, rows: Sequence[SheetRow]) -> Column:
+    """The column as a time or a throughput, if the first unit among its cells is one's."""
+    units = [split_unit(without_asides(row[column]))[2] for row in rows]
+    speed = as_speed(column.index, next(filter(None, units), ""))
+    if speed is None or not (speed.rate or speed.unit_s):
+        return column
+    per_device = ""
+    if speed.rate:
+        per_device = speed.unit or column.unit
+    return replace(speed, heading=column.heading, unit=per_device, named=column.named)
+
+
 def _missing(columns: Sequence[Column], below: Sequence[SheetRow]) -> list[str]:
     """The flags that it would take to read a table with these columns."""
-    speeds = (column.heading for column in columns if column.role in SPEEDS)
-    has_speed = not all(map(is_measurement, speeds))
-    has_size = any(column.role in ("size", "cores each") for column in columns) or any(
-        counts_in(row[column])[0] for row in below for column in columns
-    )
-    size = [] if has_size else ["the size with --size-column"]
-    return size + ([] if has_speed else ["the time or throughput with --column"])
+    missing = []
+    has_size_column = any(column.role in ("size", "cores each") for column in columns)
+    counts_in_cells = (counts_in(row[column])[0] for row in below for column in columns)
+    if not has_size_column and not any(counts_in_cells):
+        missing.append("the size with --size-column")
+    speeds = [column.heading for column in columns if column.role in SPEEDS]
+    if all(is_measurement(heading) for heading in speeds):  # `225 img/s` is no heading
+        missing.append("the time or throughput with --column")
+    return missing
 
 
 @dataclass
@@ -122,9 +135,12 @@ class _Finder:
             raise InputError(f"has over {MAX_TABLES} tables, which is the limit")
         if tables:
             return [self.find(rows, name, "|", title) for name, title, rows in tables]
-        marks = (mark for mark in table_text.DELIMITERS if mark in text or mark == "|")
-        found = (self.find(table_text.split(text, mark), delimiter=mark) for mark in marks)
-        return [next(filter(None, found), None)]
+        for delimiter in table_text.DELIMITERS:
+            if delimiter in text or delimiter == "|":  # which also stands for box-drawing lines
+                sheet = self.find(table_text.split(text, delimiter), delimiter=delimiter)
+                if sheet:
+                    return [sheet]
+        return []
 
     def find(
         self, rows: Iterator[SheetRow], name: str = "", delimiter: str = "", title: str = ""
@@ -134,7 +150,8 @@ class _Finder:
             if delimiter.startswith(" ") and re.search(r"[^\d\s][,;|]\S", row.text):
                 continue  # Delimited text, whose headings have spaces in them.
             start = top[position : position + MAX_WIDE_ROWS + 2]
-            if wide := lengthened(start, self.options, is_first=position == 0):
+            wide = to_long_table(start, self.options, is_first=position == 0)
+            if wide:
                 options = replace(self.options, column=self.options.column or wide.figures)
                 found = self._starting(wide.rows[:6], "", options)
                 if found and len(start) > MAX_WIDE_ROWS + 1:

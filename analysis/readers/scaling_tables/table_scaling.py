@@ -32,7 +32,8 @@ class Work:
 
     speeds: Speeds
     settings: Settings
-    told: Scaling | None
+    stated: Scaling | None
+    """By a flag or a title, for the whole table."""
     notes: list[str] = field(default_factory=list)
 
     @cached_property
@@ -52,7 +53,8 @@ class Work:
     def scaling(self, rows: Sequence[SheetRow]) -> Scaling | None:
         """That of one series. Raises where its figures mean nothing without it."""
         scaling, value = self._settle(rows), self.speeds.column
-        if scaling == "strong" and (problem := self.settings.growing_problem):
+        problem = self.settings.growing_problem if scaling == "strong" else None
+        if problem:
             self.notes.append(
                 f"`{problem.heading}` changes with the size, which is not strong scaling"
             )
@@ -66,59 +68,77 @@ class Work:
         return scaling
 
     def _settle(self, rows: Sequence[SheetRow]) -> Scaling | None:
-        value, columns = self.speeds.column, self.settings.sizes.having("scaling")
-        stated = (scaling_in(f"{rows[0][column]} scaling") for column in columns)
-        told, rate = next(filter(None, stated), self.told), value.rate
-        per_step = rate.counts_steps if rate else re.search(r"step|\bit(er|\b)|batch", value.words)
-        if self.fixed or (rate and not per_step):
-            return told
-        if shown := self._by_batch(rows) if per_step else self._by_work_done(rows):
+        stated = self._stated_for(rows[0])
+        rate = self.speeds.column.rate
+        if rate:
+            per_step = rate.counts_steps
+        else:
+            per_step = bool(re.search(r"step|\bit(er|\b)|batch", self.speeds.column.words))
+        if self.fixed or (rate and not per_step):  # these compare alike under either scaling
+            return stated
+        shown = self._by_batch(rows) if per_step else self._by_work_done(rows)
+        if shown:
             scaling, column = shown
-            if told not in (None, scaling):
+            if stated not in (None, scaling):
                 raise AmbiguousError(
-                    f"`{column.heading}` shows {scaling} scaling, not {told}; give --scaling "
+                    f"`{column.heading}` shows {scaling} scaling, not {stated}; give --scaling "
                     f"{scaling}, or delete that column if it is wrong"
                 )
-            if told is None:
+            if stated is None:
                 self.notes.append(f"`{column.heading}` shows that this is {scaling} scaling")
             return scaling
         # Steps that get faster with the size cannot be growing with it.
         trend = self.speeds.trend(rows)
-        if told is None and (rate is None or (trend is not None and trend < 0.1)):
+        if stated is None and (rate is None or (trend is not None and trend < 0.1)):
             raise AmbiguousError(
                 f"{rate.label if rate else 'times'} alone do not say whether the problem grew "
                 "with the size; give --scaling strong if it stayed the same, or --scaling weak "
                 "if it grew in proportion"
             )
-        return told
+        return stated
+
+    def _stated_for(self, row: SheetRow) -> Scaling | None:
+        """A column that says `weak` or `strong` goes over what was said of the whole table."""
+        for column in self.settings.sizes.having("scaling"):
+            scaling = scaling_in(f"{row[column]} scaling")
+            if scaling:
+                return scaling
+        return self.stated
 
     def _by_batch(self, rows: Sequence[SheetRow]) -> tuple[Scaling, Column] | None:
         """The scaling that a column of batch sizes shows in the rows of one series."""
-        accumulates = any(
-            not self._follows(column, rows, 0) for column in self._counts(r"accum|\bgas\b", rows)
-        )
+        accumulation = self._counts(r"accum|\bgas\b", rows)
+        accumulation_varies = any(not self._follows(column, rows, 0) for column in accumulation)
         batches = self._counts(r"batch|\b[gm]bs\b", rows)
+        # A global batch says more than a device's, so it comes first.
         for column in sorted(batches, key=lambda c: bool(re.search(_PER_DEVICE, c.words))):
-            each = re.search(_PER_DEVICE, column.words)
+            per_device = re.search(_PER_DEVICE, column.words)
             if self._follows(column, rows, 1):
                 return "weak", column
-            if each and accumulates:
+            if per_device and accumulation_varies:
                 continue
             if self._follows(column, rows, -1):
                 return "strong", column
-            if self._follows(column, rows, 0) and (each or re.search(_GLOBAL, column.words)):
-                return "weak" if each else "strong", column
+            is_constant = self._follows(column, rows, 0)
+            if is_constant and per_device:
+                return "weak", column
+            if is_constant and re.search(_GLOBAL, column.words):
+                return "strong", column
         return None
 
     def _by_work_done(self, rows: Sequence[SheetRow]) -> tuple[Scaling, Column] | None:
         """Weak, if a column of the samples or tokens in a whole run grows with the size."""
-        growing = (c for c in self._counts(WORK_DONE, rows) if self._follows(c, rows, 1))
-        return ("weak", column) if (column := next(growing, None)) else None
+        for column in self._counts(WORK_DONE, rows):
+            if self._follows(column, rows, 1):
+                return "weak", column
+        return None
 
     def _counts(self, heading: str, rows: Sequence[SheetRow]) -> list[Column]:
         """The columns of numbers with such a heading; none if the rows have only one size."""
         sizes = self.settings.sizes
-        columns = sizes.having("setting") if len(set(map(sizes.of, rows))) > 1 else []
+        if len({sizes.of(row) for row in rows}) < 2:
+            return []
+        columns = sizes.having("setting")
         return [c for c in columns if re.search(heading, c.words) and self.settings.is_numeric(c)]
 
     def _follows(self, column: Column, rows: Sequence[SheetRow], power: int) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 from hpcbench.analysis.readers.scaling_tables import numbers
 from hpcbench.analysis.readers.scaling_tables.headings import (
@@ -37,17 +38,18 @@ class Settings:
 
     def __post_init__(self) -> None:
         self._fill_down()
-        varying = [
-            column
-            for column in self.sizes.having("setting", "size", "other", "result")
-            if column != self.sizes.column and column.unit != "nodes"
-            if len(grouped(self.rows, self._as_written(column))) > 1
-        ]
+        varying = []
+        for column in self.sizes.having("setting", "size", "other", "result"):
+            is_the_size = column == self.sizes.column or column.unit == "nodes"
+            if not is_the_size and len(grouped(self.rows, self._as_written(column))) > 1:
+                varying.append(column)
         self.varying = {column.index for column in varying}
         # First those that always split, since they may explain why the others differ.
         for column in sorted(varying, key=lambda c: (c.role != "setting", self._may_follow(c))):
-            if reading := self._splits(column):
-                self.readings[reading[0]] = reading[1]
+            split = self._splits(column)
+            if split:
+                name, reading = split
+                self.readings[name] = reading
                 self.uses[column.index] = "tells series apart"
         for column in varying:
             if column.index not in self.uses:
@@ -60,18 +62,22 @@ class Settings:
     @cached_property
     def growing_problem(self) -> Column | None:
         """A column that says that the problem changes within a series."""
-        columns = (c for c in self.sizes.having("setting") if re.search(PROBLEM, c.words))
-        totals = (column for column in columns if " per " not in column.words)
-        return next((c for c in totals if self._varies_in_a_series(self._as_written(c))), None)
+        for column in self.sizes.having("setting"):
+            is_whole_problem = re.search(PROBLEM, column.words) and " per " not in column.words
+            if is_whole_problem and self._varies_in_a_series(self._as_written(column)):
+                return column
+        return None
 
     def _fill_down(self) -> None:
         """Give empty labels the one above, as merged cells leave them."""
         for column in self.sizes.having("setting", "scaling"):
-            above, filled = self.rows[0][column] if self.rows else "", False
-            for row in self.rows if column.index >= 0 else []:
-                if row[column] == "" != above:
-                    row.derived[column.index], filled = above, True
-                above = row[column]
+            if column.is_derived:
+                continue
+            filled = False
+            for above, row in pairwise(self.rows):
+                if row[column] == "" and above[column] != "":
+                    row.derived[column.index] = above[column]
+                    filled = True
             if filled:
                 self.notes.append(f"an empty `{column.heading}` repeats the one above")
 
@@ -85,32 +91,36 @@ class Settings:
         return self._numeric[column.index]
 
     def _splits(self, column: Column) -> tuple[str, Reading] | None:
-        written = column.heading, self._as_written(column)
+        """The name and reading of the setting in a column, if it tells series apart."""
+        read = self._as_written(column)
+        as_written = column.heading, read
         if column.role == "result":
             return None
         if column.role == "setting" and not self._may_follow(column):
-            return written
-        if column.words == "size" and all(
-            re.fullmatch(_PARAMETERS, written[1](r)) for r in self.rows
-        ):
-            return written
-        clash, numeric = self._differs_at_one_size(column), self.is_numeric(column)
-        groups = grouped(self.rows, written[1]).values()
-        spans = sum(len(set(map(self.sizes.of, rows))) > 1 for rows in groups)
+            return as_written
+        if column.words == "size" and all(re.fullmatch(_PARAMETERS, read(r)) for r in self.rows):
+            return as_written
+
+        differs_at_one_size = self._differs_at_one_size(column)
+        numeric = self.is_numeric(column)
+        by_value = grouped(self.rows, read).values()
+        at_several_sizes = sum(len(set(map(self.sizes.of, rows))) > 1 for rows in by_value)
         if column.role == "other":
             # Values that each come at several sizes are a setting's, not a measurement's.
-            return (
-                written if clash and spans > 1 and (spans == len(groups) or not numeric) else None
-            )
+            is_setting = at_several_sizes > 1 and (at_several_sizes == len(by_value) or not numeric)
+            return as_written if differs_at_one_size and is_setting else None
         if not numeric:
-            return written if clash or spans else None
-        unit = singular(self.sizes.column.unit)
+            return as_written if differs_at_one_size or at_several_sizes else None
+        if not differs_at_one_size:
+            return None
+        # A batch may be constant in all, or for each device: take what gives the fewest series.
+        unit = self.sizes.column.unit
         choices = [
-            written,
-            (f"{column.heading} per {unit}", self.scaled(column, -1)),
-            (f"{column.heading} × {self.sizes.column.unit}", self.scaled(column, 1)),
+            as_written,
+            (f"{column.heading} per {singular(unit)}", self.scaled(column, -1)),
+            (f"{column.heading} × {unit}", self.scaled(column, 1)),
         ]
-        return min(choices, key=lambda each: len(grouped(self.rows, each[1]))) if clash else None
+        return min(choices, key=lambda choice: len(grouped(self.rows, choice[1])))
 
     def _explain(self, column: Column) -> None:
         name = f"`{column.heading}`"
@@ -120,31 +130,36 @@ class Settings:
             self.uses[column.index] = "the same within each series"
         elif column.role == "other":
             self._not_understood.append(name)
-        elif column.role == "size" or (
-            self.is_numeric(column)
-            and not all(self._varies_in_a_series(self.scaled(column, n)) for n in (-1, 1))
-        ):
+        elif column.role == "size" or self._follows_the_size(column):
             self.uses[column.index] = "follows the size"
         elif column.role == "setting":
             self.notes.append(f"the sizes count as one series although {name} changes with them")
 
+    def _follows_the_size(self, column: Column) -> bool:
+        """Whether it is in direct or inverse proportion to the size, within each series."""
+        if not self.is_numeric(column):
+            return False
+        return any(not self._varies_in_a_series(self.scaled(column, power)) for power in (-1, 1))
+
     def _as_written(self, column: Column) -> Reading:
+        """Reads each value in its first spelling, so that `BF16` and `bf16` are one."""
+        spellings: dict[object, str] = {}
+
         def read(row: SheetRow) -> str:
             shown = numbers.shown(row[column])
             number = numbers.parse_number(row[column], self.decimal) if "." not in shown else None
             return spellings.setdefault(number or shown.casefold().rstrip("."), shown)
 
-        spellings: dict[object, str] = {}
         return read
 
     def scaled(self, column: Column, power: int) -> Reading:
         """Reads the column times the size, or over it."""
 
         def read(row: SheetRow) -> str:
-            value = numbers.parse_size(row[column]) or numbers.parse_number(
-                row[column], self.decimal
-            )
-            return f"{(value or 0) * (self.sizes.of(row) or 1) ** power:g}"
+            cell = row[column]
+            value = numbers.parse_size(cell) or numbers.parse_number(cell, self.decimal) or 0
+            size = self.sizes.of(row) or 1
+            return f"{value * size**power:g}"
 
         return read
 

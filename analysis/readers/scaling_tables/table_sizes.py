@@ -71,29 +71,13 @@ class Sizes:
 
     def __post_init__(self) -> None:
         for column in self.having("size"):
-            # A column `rank` or `gpu` that holds a 0 numbers them, and does not count them.
-            is_singular = column.words in ("rank", "gpu", "node", "device", "worker")
-            if (
-                is_singular
-                and not column.named
-                and any(row[column] in ("0", 0) for row in self.rows)
-            ):
+            if self._is_an_index(column):
                 self.columns[self.columns.index(column)] = replace(column, role="other", unit="")
-        known = bool(self.having("size"))
-        for column in list(self.columns):
-            if column.role == "size" or (
-                not known and column.role in ("setting", "other", "remark")
-            ):
-                self._read_words(column)
-        named = any(column.named for column in self.having("size"))
-        for column in [] if named else self.having("setting"):
-            unit = size_unit(column.words.removesuffix(" per node"))
-            if (
-                unit
-                and column.words.endswith("per node")
-                and (unit == GPUS or self._varies(column))
-            ):
-                self.multiply_by_nodes(column, unit)
+        # Without a heading that names a size, any text may hold one.
+        for column in self.having("size") or self.having("setting", "other", "remark"):
+            self._read_words(column)
+        if not any(column.named for column in self.having("size")):
+            self._multiply_counts_per_node()
         self.column = self._choose()
         for column in self.having("cores each"):
             self._multiply_by_tasks(column)
@@ -120,27 +104,43 @@ class Sizes:
             return
         if nodes is None and any(c.role == "size" and self._varies(c) for c in self.columns):
             return
-        totals = [
-            (parse_size(row[column]) or 0) * ((parse_size(row[nodes]) or 0) if nodes else 1)
-            for row in self.rows
-        ]
+        totals = []
+        for row in self.rows:
+            total = parse_size(row[column]) or 0
+            if nodes:
+                total *= parse_size(row[nodes]) or 0
+            totals.append(total)
         heading = f"{nodes.heading} × {column.heading}" if nodes else column.heading
         self._replace_by_totals(column, Column(0, heading, "size", unit), totals)
         self.uses[column.index] = f"{unit} per node"
         self.column = self._choose()
 
+    def _is_an_index(self, column: Column) -> bool:
+        """A column `rank` or `gpu` that holds a 0 numbers them, and does not count them."""
+        if column.named or column.words not in ("rank", "gpu", "node", "device", "worker"):
+            return False
+        return any(row[column] in ("0", 0) for row in self.rows)
+
+    def _multiply_counts_per_node(self) -> None:
+        for column in self.having("setting"):
+            if not column.words.endswith("per node"):
+                continue
+            unit = size_unit(column.words.removesuffix(" per node"))
+            if unit and (unit == GPUS or self._varies(column)):
+                self.multiply_by_nodes(column, unit)
+
     def _multiply_by_tasks(self, column: Column) -> None:
         """Cores per task are cores per GPU only where each GPU has a task."""
         tasks = [self.count(row, "ranks") for row in self.rows]
-        if (
-            re.search("task|rank", column.words)
-            and any(tasks)
-            and tasks != [*map(self.of, self.rows)]
-        ):
-            each = (parse_size(row[column]) or 0 for row in self.rows)
-            totals = [cores * (count or 0) for cores, count in zip(each, tasks, strict=True)]
-            self._replace_by_totals(column, Column(0, "all tasks' cores", "size", "cores"), totals)
-            self.uses[column.index] = "cores per task"
+        sizes = [self.of(row) for row in self.rows]
+        if not re.search("task|rank", column.words) or not any(tasks) or tasks == sizes:
+            return
+        totals = []
+        for row, task_count in zip(self.rows, tasks, strict=True):
+            cores_each = parse_size(row[column]) or 0
+            totals.append(cores_each * (task_count or 0))
+        self._replace_by_totals(column, Column(0, "all tasks' cores", "size", "cores"), totals)
+        self.uses[column.index] = "cores per task"
 
     def _replace_by_totals(self, column: Column, new: Column, totals: Sequence[int]) -> None:
         self.columns[self.columns.index(column)] = replace(column, role="remark")
@@ -188,7 +188,8 @@ class Sizes:
         self._add(Column(0, column.heading, "size", unit), cells)
 
     def _add(self, column: Column, cells: Sequence[Cell]) -> None:
-        self.columns.append(column := replace(column, index=-len(self.columns)))
+        column = replace(column, index=-len(self.columns))
+        self.columns.append(column)
         for row, cell in zip(self.rows, cells, strict=True):
             row.derived[column.index] = cell
 
@@ -197,8 +198,9 @@ class Sizes:
 
     def _choose(self) -> Column:
         sizes = self.having("size")
-        if named := [column for column in sizes if column.named]:
-            return named[0]
+        for column in sizes:
+            if column.named:
+                return column
         if not any(map(self._varies, sizes)) and not self.counting(GPUS):
             for column in filter(self._varies, self.having("cores each")):
                 if "task" in column.words:  # A threaded code on one task.
@@ -207,11 +209,15 @@ class Sizes:
                     return cores
         if not sizes:
             raise AmbiguousError("no column holds a size; name one with --size-column")
+        # One that varies comes first, and then the order of `SIZES` decides.
         first, *others = sorted(
             sizes, key=lambda c: (not self._varies(c), [*SIZES, c.unit].index(c.unit))
         )
-        finer = filter(self._fills_one_node_first, others if first.unit == "nodes" else [])
-        return next(finer, first)
+        if first.unit == "nodes":
+            for column in others:
+                if self._fills_one_node_first(column):
+                    return column
+        return first
 
     def _fills_one_node_first(self, column: Column) -> bool:
         """Whether the column counts up through part of a node, and only then adds nodes."""
@@ -219,4 +225,6 @@ class Sizes:
         layouts = sorted((nodes, count) for nodes, count in pairs if nodes and count)
         nodes = [nodes for nodes, _ in layouts]
         rises = all(a[1] < b[1] for a, b in pairwise(layouts))
-        return rises and nodes.count(1) > 1 and nodes.count(1) + len(set(nodes)) - 1 == len(nodes)
+        several_nodes = [count for count in nodes if count > 1]
+        one_layout_each = len(set(several_nodes)) == len(several_nodes)
+        return rises and nodes.count(1) > 1 and one_layout_each

@@ -12,12 +12,12 @@ from hpcbench.analysis.readers.scaling_tables import numbers
 from hpcbench.analysis.readers.scaling_tables.headings import SPEEDS, Column, as_speed
 from hpcbench.analysis.readers.scaling_tables.table_sizes import Sizes
 from hpcbench.analysis.readers.scaling_tables.table_text import SheetRow
-from hpcbench.analysis.series import grouped
 from hpcbench.spec import Scaling
 from hpcbench.text import listing
 from hpcbench.units import Decimal
 
 _FLOPS = r"(?i)flop"
+_PER_STEP = r"(?<=[a-z]) ?/ ?(?:it|iter|step|batch|epoch)$"
 _SECOND_BEST: list[Callable[[Column], object]] = [
     lambda column: re.search(r"\b(?:eval\w*|val|valid\w*|test)\b", column.words),
     lambda column: column.role == "time",
@@ -55,40 +55,55 @@ class Speeds:
         """Its figure in the chosen column or another: seconds, or a rate as written."""
         column = column or self.column
         if column.role == "time":
-            cell = re.sub(
-                r"(?<=[a-z]) ?/ ?(?:it|iter|step|batch|epoch)$", "", numbers.shown(row[column])
-            )
-            given = row[column] if isinstance(row[column], float) else cell
-            return usable(numbers.parse_time(given, self.decimal, column.unit_s))
+            cell = row[column]
+            if not isinstance(cell, float):
+                cell = re.sub(_PER_STEP, "", cell)
+            return usable(numbers.parse_time(cell, self.decimal, column.unit_s))
         digits, multiple, unit = numbers.split_unit(row[column])
-        if unit and not (column.rate and unit == column.rate.label):
-            own = as_speed(0, unit)
-            if not own or own.rate != column.rate or own.unit not in ("", column.unit):
-                return None
+        if unit and not _is_unit_of(column, unit):
+            return None
         value = numbers.parse_number(digits, self.decimal)
-        return usable(value and value * (multiple if multiple != 1 else column.multiple))
+        if value is None:
+            return None
+        if multiple == 1:  # a cell's own, as in `12k`, goes over the heading's
+            multiple = column.multiple
+        return usable(value * multiple)
 
     def trend(self, rows: Sequence[SheetRow]) -> float | None:
         """The power of the size that the figure grows with, from the smallest to the largest."""
-        pairs = [(self.sizes.of(row) or 1, x) for row in rows if (x := self.of(row))]
-        by_size = grouped(pairs, lambda pair: pair[0])
+        by_size: dict[int, list[float]] = {}
+        for row in rows:
+            figure = self.of(row)
+            if figure:
+                by_size.setdefault(self.sizes.of(row) or 1, []).append(figure)
         if len(by_size) < 2:
             return None
-        ends = min(by_size), max(by_size)
-        first, last = (fmean(figure for _, figure in by_size[size]) for size in ends)
-        return math.log(last / first) / math.log(ends[1] / ends[0])
+        smallest, largest = min(by_size), max(by_size)
+        growth = fmean(by_size[largest]) / fmean(by_size[smallest])
+        return math.log(growth) / math.log(largest / smallest)
 
-    def settle_kind(self, series: Iterable[Sequence[SheetRow]], told: Scaling | None) -> str:
+    def trends(self, series: Iterable[Sequence[SheetRow]]) -> list[float]:
+        """Those of the series that have figures at several sizes."""
+        trends = [self.trend(rows) for rows in series]
+        return [trend for trend in trends if trend is not None]
+
+    def settle_kind(self, series: Iterable[Sequence[SheetRow]], stated: Scaling | None) -> str:
         """For a heading that says nothing: throughputs rise with the size, and times do not.
 
         Returns what to tell the user.
         """
         heading = self.column.heading
-        trends = [x for x in map(self.trend, series) if x is not None]
+        trends = self.trends(series)
         way_out = f"--column '{heading}=time (s)' or '{heading}=samples/s'"
-        if trends and min(trends) > (0.1 if told == "strong" else 0.4):
+        # In weak scaling a time rises a little too, so a throughput must rise clearly.
+        least_rise = 0.1 if stated == "strong" else 0.4
+        if stated == "weak":
+            like_times = all(0 <= trend < 0.3 for trend in trends)
+        else:
+            like_times = all(trend < -0.1 for trend in trends)
+        if trends and min(trends) > least_rise:
             self.column = replace(self.column, role="throughput", rate=Rate(heading[:30]))
-        elif trends and all(0 <= x < 0.3 if told == "weak" else x < -0.1 for x in trends):
+        elif trends and like_times:
             self.column = replace(self.column, role="time")
         else:
             raise AmbiguousError(f"`{heading}` may be a time or a throughput; give {way_out}")
@@ -102,7 +117,7 @@ class Speeds:
         column = self.column
         if column.named or column.unit or not re.search(_FLOPS, column.heading):
             return None
-        trends = [x for x in map(self.trend, series) if x is not None]
+        trends = self.trends(series)
         trend = max(trends) if trends else self.trend(self.rows)
         if trend is None or trend >= 0.1:
             return None
@@ -115,14 +130,16 @@ class Speeds:
     def _candidates(self) -> list[Column]:
         """The columns with an equal claim to be analysed, tokens first."""
         columns = self.sizes.having(*SPEEDS)
-        if named := [column for column in columns if column.named]:
+        named = [column for column in columns if column.named]
+        if named:
             return named
-        columns = [c for c in columns if any(row[c] != "" for row in self.rows)] or columns
+        columns = _preferring(columns, lambda c: any(row[c] != "" for row in self.rows))
         for is_second_best in _SECOND_BEST:
             columns = [column for column in columns if not is_second_best(column)] or columns
         # Of `time min`, `time mean` and `time max`, the mean; but not of different times.
-        if len({frozenset(c.words.split()) - _AVERAGES - _EXTREMES for c in columns}) == 1:
-            columns = [c for c in columns if _AVERAGES & set(c.words.split())] or columns
+        quantities = {frozenset(c.words.split()) - _AVERAGES - _EXTREMES for c in columns}
+        if len(quantities) == 1:
+            columns = _preferring(columns, lambda c: _AVERAGES & set(c.words.split()))
         return sorted(columns, key=lambda c: not (c.rate and c.rate.work == "tokens"))
 
     def _agrees(self, other: Column) -> bool:
@@ -149,7 +166,8 @@ class Speeds:
         # Semicolons come from locales that group thousands with a point.
         doubtful = ",." if self.delimiter == ";" else ","
         for row in self.rows:
-            if (mark := numbers.either_way(row[self.column])) and mark in doubtful:
+            mark = numbers.ambiguous_mark(row[self.column])
+            if mark and mark in doubtful:
                 fraction, thousands = ("comma", "point") if mark == "," else ("point", "comma")
                 raise AmbiguousError(
                     f"line {row.line}: {row[self.column]} can be read in two ways; give --decimal "
@@ -157,3 +175,16 @@ class Speeds:
                     "groups thousands"
                 )
         return "point"
+
+
+def _is_unit_of(column: Column, unit: str) -> bool:
+    """Whether a unit that is written in a cell is the column's own."""
+    if column.rate and unit == column.rate.label:
+        return True
+    written = as_speed(0, unit)
+    return written is not None and written.rate == column.rate and written.unit in ("", column.unit)
+
+
+def _preferring(columns: list[Column], test: Callable[[Column], object]) -> list[Column]:
+    """Those that pass the test, or all if none does."""
+    return [column for column in columns if test(column)] or columns

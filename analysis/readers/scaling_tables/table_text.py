@@ -77,7 +77,8 @@ def split(text: str, delimiter: str, first_line: int = 1) -> Iterator[SheetRow]:
     try:
         for cells in reader:
             plain: list[Cell] = [_text(cell) for cell in cells[: MAX_COLUMNS + 1]]
-            if row := row_of(reader.line_num + first_line - 1, plain):
+            row = row_of(reader.line_num + first_line - 1, plain)
+            if row:
                 yield row
     except csv.Error as error:
         raise InputError(f"line {reader.line_num}: not a table: {error}") from None

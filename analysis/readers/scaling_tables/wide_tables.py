@@ -10,7 +10,6 @@ from hpcbench.analysis.readers.scaling_tables.headings import SPEEDS, as_speed, 
 from hpcbench.analysis.readers.scaling_tables.numbers import Cell, parse_size, shown
 from hpcbench.analysis.readers.scaling_tables.table_sizes import counts_in
 from hpcbench.analysis.readers.scaling_tables.table_text import SheetRow
-from hpcbench.analysis.series import grouped
 
 _REPEAT = re.compile(r"(?i)(?<![a-z])(run|trial|rep|repeat|repetition)[ _#-]*\d{1,3}(?!\d)")
 
@@ -22,15 +21,16 @@ class LongTable(NamedTuple):
     """The heading of the column that gathers the figures, where there is one."""
 
 
-def lengthened(rows: Sequence[SheetRow], options: Options, *, is_first: bool) -> LongTable | None:
+def to_long_table(
+    rows: Sequence[SheetRow], options: Options, *, is_first: bool
+) -> LongTable | None:
     """None unless the first of `rows` is like `Nodes,1,2,4`, `Model,1 GPU,2 GPUs` or has runs."""
     heading = rows[0].cells
     if len(heading) < 2:
         return None
-    if found := _bare_sizes(heading, options, is_first):
-        return _from_sizes(rows, found, options)
-    if found := _worded_sizes(heading):
-        return _from_sizes(rows, found, options)
+    across = _bare_sizes(heading, options, is_first) or _worded_sizes(heading)
+    if across:
+        return _from_sizes(rows, across, options)
     return _from_repeats(rows, options)
 
 
@@ -53,27 +53,42 @@ def _role(cell: Cell, options: Options) -> str:
 def _bare_sizes(heading: Sequence[Cell], options: Options, is_first: bool) -> _Across | None:
     corner = shown(heading[0]).split("\\")[-1].strip()  # As in `model \ GPUs`.
     column = with_flags(classify(0, corner), options)
-    if len(heading) < 3 or not (column.role == "size" or (is_first and not corner[:1].isdigit())):
+    may_head_sizes = column.role == "size" or (is_first and not corner[:1].isdigit())
+    if len(heading) < 3 or not may_head_sizes:
         return None
-    sizes = {
-        index: cell
-        for index, cell in enumerate(heading[1:], 1)
-        if parse_size(cell) or (column.unit and re.fullmatch(r"\d+ ?[x×*] ?\d+", shown(cell)))
-    }
-    counts = [size for cell in sizes.values() if (size := parse_size(cell))]
-    is_sizes = 2 * len(sizes) >= len(heading) and counts == sorted(counts)
-    return _Across(sizes, corner, in_corner=True) if is_sizes else None
+    sizes = {}
+    counts = []
+    for index, cell in enumerate(heading[1:], 1):
+        count = parse_size(cell)
+        is_product = column.unit and re.fullmatch(r"\d+ ?[x×*] ?\d+", shown(cell))
+        if count:
+            counts.append(count)
+        if count or is_product:
+            sizes[index] = cell
+    if 2 * len(sizes) < len(heading) or counts != sorted(counts):
+        return None
+    return _Across(sizes, corner, in_corner=True)
 
 
 def _worded_sizes(heading: Sequence[Cell]) -> _Across | None:
-    read = {index: counts_in(cell) for index, cell in enumerate(heading)}
-    by_words = grouped((index for index in read if read[index][0]), lambda index: read[index][1])
-    for words, indexes in by_words.items():
-        counts = [read[index][0] for index in indexes]
-        units = [unit for unit in counts[0] if len({c.get(unit) for c in counts} - {None}) > 1]
-        if units and (not words or as_speed(0, words)):
-            sizes = {index: heading[index] for index in indexes}
-            return _Across(sizes, units[0], in_corner=False, measure=words)
+    """From cells such as `1 GPU img/s` and `4 GPUs img/s`, which differ only in a count."""
+    counts_by_words: dict[str, dict[int, dict[str, int]]] = {}
+    for index, cell in enumerate(heading):
+        counts, words = counts_in(cell)
+        if counts:
+            counts_by_words.setdefault(words, {})[index] = counts
+    for words, by_index in counts_by_words.items():
+        unit = _varying_unit(list(by_index.values()))
+        if unit and (not words or as_speed(0, words)):
+            sizes = {index: heading[index] for index in by_index}
+            return _Across(sizes, unit, in_corner=False, measure=words)
+    return None
+
+
+def _varying_unit(counts: list[dict[str, int]]) -> str | None:
+    for unit in counts[0]:
+        if len({each[unit] for each in counts if unit in each}) > 1:
+            return unit
     return None
 
 
@@ -126,13 +141,12 @@ def _from_repeats(rows: Sequence[SheetRow], options: Options) -> LongTable | Non
     if options.column and not with_flags(classify(0, figures), options).named:
         return None
     others = [index for index in range(len(names)) if index not in runs]
-    long = [
-        SheetRow(row.line, _cells(row, [*others, index]))
-        for row in body
-        for index in runs
-        if _cells(row, [index]) != [""]
-    ]
-    return LongTable([SheetRow(first.line, [*_cells(first, others), figures]), *long], figures)
+    long = [SheetRow(first.line, [*_cells(first, others), figures])]
+    for row in body:
+        for index in runs:
+            if _cells(row, [index]) != [""]:
+                long.append(SheetRow(row.line, _cells(row, [*others, index])))
+    return LongTable(long, figures)
 
 
 def _cells(row: SheetRow, indexes: Sequence[int]) -> list[Cell]:
