@@ -12,12 +12,13 @@ import pandas as pd
 from hpcbench.analysis.budget import UNITS, Budget, Unit
 from hpcbench.analysis.comparison import Comparison, compare_studies
 from hpcbench.analysis.forecasting.next_runs import next_runs
+from hpcbench.analysis.forecasting.speed import speed_at
 from hpcbench.analysis.formatting import plain_cells
 from hpcbench.analysis.measurements import Repeat
 from hpcbench.analysis.readers import read_all
 from hpcbench.analysis.readers.read_options import Options
 from hpcbench.analysis.series import Family, Series, build_families
-from hpcbench.analysis.study import Study, choose_headline
+from hpcbench.analysis.study import Study, checked_estimates, choose_headline
 from hpcbench.errors import InputError
 from hpcbench.spec import Scaling
 from hpcbench.spec.workload import Workload
@@ -53,7 +54,7 @@ class Analysis(Study):
     @property
     def budget(self) -> pd.DataFrame:
         """A row for each size of each series; empty if no budget was asked for."""
-        return _frame((s, asdict(cost)) for s, rows in self.costs.items() for cost in rows)
+        return _frame((s, row) for s in self.series for row in self._budget(s))
 
     @property
     def excluded(self) -> pd.DataFrame:
@@ -63,7 +64,7 @@ class Analysis(Study):
     @property
     def warnings(self) -> pd.DataFrame:
         repeats = self.inputs.measurements
-        rows = [(e.source, w.check, w.message) for e in repeats for w in e.warnings]
+        rows = [(e.source, w.check, str(w)) for e in repeats for w in e.warnings]
         return pd.DataFrame(rows, columns=["source", "check", "message"])
 
     def figures(self) -> dict[str, "Figure"]:
@@ -83,6 +84,7 @@ class Analysis(Study):
             "excluded": self.excluded.to_dict("records"),
             "warnings": self.warnings.to_dict("records"),
             "caveats": self.caveats,
+            "findings": [asdict(finding) for finding in self.findings],
             "columns": [asdict(use) for use in self.inputs.columns],
             "next": [asdict(run) for run in next_runs(self.headline)],
         }
@@ -93,7 +95,7 @@ class Analysis(Study):
             **_identity(series),
             "throughput_unit": setup.rate and setup.rate.label,
             "timing": setup.timing,
-            "verified": setup.timing == "recorder",
+            "verified": setup.method.is_verified,
             "settings": dict(setup.traits),
             "baseline": series.baseline.size,
             "recommended": series.recommended.size if series.choice.chosen else None,
@@ -101,8 +103,11 @@ class Analysis(Study):
             "recommended_cpus_per_gpu": family.lead.setup.cpus_per_gpu,
             "points": [point.to_dict() for point in series.points],
             "forecast": [asdict(ahead) for ahead in series.forecast],
-            "budget": [asdict(cost) for cost in self.costs.get(series, [])],
+            "budget": self._budget(series),
         }
+
+    def _budget(self, series: Series) -> list[dict[str, Any]]:
+        return [asdict(cost) for cost in self.costs(series, as_billed=False)]
 
 
 def analyze(
@@ -144,7 +149,13 @@ def analyze(
     options = [Options(scaling, n, decimal, column, gpus_per_node, size_column) for n in counts]
     inputs = read_all(list(zip(places, options, strict=True)))
     families = build_families(inputs.measurements, threshold, forecast or ())
-    headline = choose_headline(families, series, budget, gpus, unit)
+
+    def check(candidate: Series) -> None:
+        speed_at(candidate, gpus or candidate.baseline.size)
+        if budget:
+            checked_estimates(candidate, budget, gpus, unit)
+
+    headline = choose_headline(families, series, check)
     return Analysis(places, inputs, families, headline, budget, gpus, unit)
 
 
@@ -201,7 +212,7 @@ def _identity(series: Series) -> dict[str, Any]:
 
 def _run(each: Repeat) -> dict[str, Any]:
     names = ("source", "job_id", "size", "nodes", "cores", "throughput", "time_s")
-    return {name: getattr(each, name) for name in names} | dict(each.details)
+    return {name: getattr(each, name) for name in names} | each.metrics.columns()
 
 
 def _varied(series: Series) -> dict[str, Any]:
@@ -209,7 +220,7 @@ def _varied(series: Series) -> dict[str, Any]:
     traits, values = dict(series.setup.traits), {}
     for name in (name for name in series.setup.named if name in traits):
         is_workload = name.partition(".")[0] in Workload.model_fields
-        key = f"workload.{name}" if is_workload and series.setup.timing != "table" else name
+        key = f"workload.{name}" if is_workload and not series.setup.method.is_table else name
         try:
             values[key] = json.loads(traits[name])
         except (ValueError, RecursionError):

@@ -1,20 +1,28 @@
-"""What a production workload would cost at each size."""
+"""An amount of work, the time that its steps take, and a report's budget for it at each size."""
 
-import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
-from hpcbench.analysis.forecasting import obstacle
+from hpcbench.analysis.estimate import (
+    CONTINGENCY,
+    Estimate,
+    Measure,
+    Stated,
+    estimate_runs,
+    estimate_steps_alone,
+    total,
+    total_range,
+)
+from hpcbench.analysis.forecasting.speed import Speed, speed_at
 from hpcbench.analysis.formatting import large
-from hpcbench.analysis.measurements import CPU_RANKS, GPUS, LARGEST
+from hpcbench.analysis.measurements import CPU_RANKS, GPUS, LARGEST, OptionError
 from hpcbench.analysis.points import Point
-from hpcbench.analysis.recommendation import cluster_of, hourly_charge
 from hpcbench.analysis.series import Series
-from hpcbench.analysis.statistics import Interval, interval
-from hpcbench.errors import InputError
+from hpcbench.analysis.statistics import Interval
+from hpcbench.errors import InputError, SettingError
 from hpcbench.spec.billing import Billing
-from hpcbench.text import counted, listing, singular, whole
+from hpcbench.text import counted, listing, singular
 from hpcbench.units import parse_count
 
 Unit = Literal["gpu-hours", "node-hours", "core-hours"]
@@ -35,8 +43,8 @@ class Budget:
     epochs: float | None = None
     """Passes over that work. On its own, over the data that the benchmark used."""
     runs: int = 1
-    margin: float = 0.1
-    """The share to add for checkpoints, evaluation and failed runs."""
+    margin: float = CONTINGENCY
+    """The share to add for what is not itemised, such as evaluation: a proposal's contingency."""
 
     def __post_init__(self) -> None:
         if len(self._given) > 1:
@@ -85,6 +93,9 @@ class Cost:
     """One run's steady steps."""
     startup_hours: float
     """One run's start-up and compilation, over all its jobs."""
+    checkpoint_hours: float
+    lost_hours: float
+    """One run's work that failures make it do again."""
     jobs_per_run: int
     gpu_hours: float | None
     node_hours: float | None
@@ -96,168 +107,127 @@ class Cost:
     request_range: Interval | None
     request_unit: str
 
-
-@dataclass(frozen=True, slots=True)
-class SizeEstimate:
-    """A series' speed at any size, relative to a measured point."""
-
-    size: int
-    nodes: int | None
-    basis: Literal["measured", "interpolated", "forecast"]
-    point: Point
-    slowdown: float
-    """The time that the same work takes, over the time that it takes at `point`."""
-    slowdown_range: Interval | None
-
     @property
-    def cores(self) -> int | None:
-        return self.point.cores and round(self.point.cores * self.size / self.point.size)
-
-    @property
-    def speedup(self) -> float:
-        return self.point.speedup / self.slowdown
-
-    @property
-    def efficiency(self) -> float:
-        return self.point.efficiency * self.point.size / self.size / self.slowdown
-
-    @property
-    def efficiency_range(self) -> Interval | None:
-        if self.basis == "measured" or self.slowdown_range is None:
-            return self.point.efficiency_ci
-        fastest, slowest = (self.efficiency * self.slowdown / end for end in self.slowdown_range)
-        return slowest, fastest
-
-    @property
-    def step_time_s(self) -> float | None:
-        """In weak scaling, a step's work grows with the size."""
-        is_weak = self.point.measurements[0].setup.scaling == "weak"
-        growth = self.size / self.point.size if is_weak else 1
-        return self.point.time_s and self.point.time_s * self.slowdown * growth
+    def run_hours(self) -> float:
+        return self.wall_hours + self.startup_hours + self.checkpoint_hours + self.lost_hours
 
 
-def estimate_at(series: Series, size: int) -> SizeEstimate:
-    """Raises `InputError` for a size that is under those measured or cannot be forecast."""
-    below = [point for point in series.points if point.size <= size]
-    measured = f"{listing((whole(point.size) for point in series.points), 12)} {series.setup.unit}"
-    if not below:
-        raise InputError(f"--gpus: {size:,} is under the sizes that were measured, {measured}")
-    point, per_node = below[-1], series.per_node
-    if point.size == size:
-        return SizeEstimate(size, point.nodes, "measured", point, 1, interval(1, point.cost))
-    nodes = math.ceil(size / per_node) if per_node else None
-    if point is series.points[-1]:
-        known = [ahead for ahead in series.forecast if ahead.size == size]
-        for ahead in known or series.forecast_at([size]):
-            band = (point.speedup / ahead.high, point.speedup / ahead.low)
-            return SizeEstimate(size, nodes, "forecast", point, point.speedup / ahead.speedup, band)
-        reason = obstacle(series.setup, series.points, size)
-        raise InputError(f"--gpus: {size:,} cannot be forecast from {measured}, since {reason}")
-    above = series.points[len(below)]
-    # The efficiency lies between its neighbours'. Leaving a node is paid for at once.
-    ideal, loss = point.size / size, point.efficiency / above.efficiency
-    weight = math.log(size / point.size) / math.log(above.size / point.size)
-    weight = 1 if per_node and point.size <= per_node < size else weight
-    band = (ideal * min(1, loss), ideal * max(1, loss))
-    return SizeEstimate(size, nodes, "interpolated", point, ideal * loss**weight, band)
-
-
-def steady_hours(series: Series, budget: Budget, estimate: SizeEstimate) -> float:
-    """One run's steps, without start-up. Raises `InputError` if they cannot be known."""
-    point = estimate.point
-    grows = series.setup.work_grows
-    seconds = _seconds(series, point, budget) * (estimate.size / point.size if grows else 1)
-    return seconds * estimate.slowdown * (budget.epochs or 1) / 3600
-
-
-def startup_s(point: Point) -> float | None:
-    """From a job's start to its first steady step. A wall-clock time already includes it."""
-    details = point.details
-    # The warm-up holds the compilation and the loader's start, but not every result records it.
-    first_steps = details.get("compile_s", 0) + details.get("loader_startup_s", 0)
-    warmup = max(details.get("warmup_overhead_s", first_steps), details.get("compile_s", 0))
-    is_included = point.measurements[0].setup.timing == "wall"
-    return None if is_included else max(details.get("startup_s", 0) + warmup, first_steps) or None
+def steady_hours(speed: Speed, budget: Budget) -> float:
+    """One run's steps, with nothing added. Raises `OptionError` if they cannot be known."""
+    epoch_s = _epoch_s(speed.series, speed.point, budget) * speed.work_growth * speed.slowdown
+    return epoch_s * (budget.epochs or 1) / 3600
 
 
 def billing_of(series: Series) -> Billing | None:
     """How the site charges, if not by plain GPU-hours."""
-    cluster = cluster_of(series.points)
-    if cluster is None or series.setup.unit != GPUS:
+    machine = series.machine
+    if not machine.is_cluster or series.setup.unit != GPUS:
         return None
-    plain = all(hourly_charge(cluster, p.size, p.cores) == p.size for p in series.points)
-    return (
-        None
-        if plain and not cluster.whole_nodes and cluster.billing == Billing()
-        else cluster.billing
-    )
+    if machine.billing == Billing() and not machine.bills_whole_nodes:
+        return None
+    return machine.billing
 
 
-def costs(
-    series: Series, budget: Budget, gpus: int | None, unit: Unit | None, *, steady: bool = False
-) -> list[Cost]:
-    """The budget at each measured and forecast size, and at `gpus`, requested in `unit`.
-
-    `steady` leaves out start-up. Raises `InputError` if the budget cannot be known.
-    """
+def budget_speeds(series: Series, gpus: int | None) -> list[Speed]:
+    """At each size that a budget covers: those measured and forecast, and `gpus`."""
     sizes = {each.size for each in series.points} | {each.size for each in series.forecast}
-    estimates = (estimate_at(series, size) for size in sorted({*sizes, gpus or min(sizes)}))
-    return [_cost(series, budget, estimate, unit, steady) for estimate in estimates]
+    if gpus:
+        sizes.add(gpus)
+    return [speed_at(series, size) for size in sorted(sizes)]
 
 
-def _cost(
-    series: Series, budget: Budget, estimate: SizeEstimate, unit: Unit | None, steady: bool
-) -> Cost:
-    size, cluster = estimate.size, cluster_of(series.points)
-    hours = steady_hours(series, budget, estimate)
-    startup = 0 if steady else (startup_s(estimate.point) or 0) / 3600
-    room = cluster.max_time.total_seconds() / 3600 - startup if cluster and cluster.max_time else 0
-    jobs = math.ceil(hours / room) if room > 0 else 1
+def budget_estimates(series: Series, budget: Budget, gpus: int | None) -> list[Estimate]:
+    """At each size, a proposal with one experiment, which states nothing but its work.
 
-    def all_runs(steps: float) -> float:
-        return (steps + jobs * startup) * budget.runs * (1 + budget.margin)
+    A size at which a run would never end is left out. If it is the production size, or if the
+    hours cannot be known, this raises `InputError`.
+    """
+    estimates = []
+    for speed in budget_speeds(series, gpus):
+        hours = steady_hours(speed, budget)
+        try:
+            estimates.append(estimate_runs(speed, hours, budget.runs, series.machine, Stated()))
+        except SettingError as error:
+            if speed.size == (gpus or series.recommended.size):
+                raise InputError(
+                    f"no budget for {series.name} on {series.sized(speed.size)}: {error}, in a "
+                    "proposal for `hpcbench request`"
+                ) from None
+    return estimates
 
-    total, cores, billing = all_runs(hours), estimate.cores, billing_of(series)
-    charge = hourly_charge(cluster, size, cores) if cluster and billing else None
-    own = "core-hours" if series.setup.unit == CPU_RANKS else f"{singular(series.setup.unit)}-hours"
-    hourly = {own.lower(): size} | {
-        name: count
-        for name, count in (("node-hours", estimate.nodes), ("core-hours", cores))
-        if count
-    }
-    held: float | None = hourly.get(unit or own.lower())
-    if billing and unit == billing.unit.lower():
-        held = charge
-    if held is None:
-        raise InputError(f"--unit: {series.name} gives only {listing(hourly)}, not {unit}")
-    power_w = estimate.point.details.get("power_w") if estimate.basis == "measured" else None
-    bounds = estimate.slowdown_range
-    low, high = (held * all_runs(hours * end / estimate.slowdown) for end in bounds or (1, 1))
+
+def unit_estimates(series: Series, budget: Budget, gpus: int | None) -> list[Estimate]:
+    """At each size, the steps alone."""
+    return [
+        estimate_steps_alone(speed, steady_hours(speed, budget), series.machine)
+        for speed in budget_speeds(series, gpus)
+    ]
+
+
+def cost_of(estimate: Estimate, margin: float, unit: Unit | None, *, as_billed: bool) -> Cost:
+    """An estimate as a row of a budget, requested in `unit`.
+
+    Without one, that is the site's own if `as_billed`, and otherwise the size's own.
+    """
+    speed = estimate.speed
+    assert speed
+    known = _known_measures(speed)
+    amounts = {measure: total([estimate], measure, margin) for measure in known}
+    measure, name = _requested(speed, unit, as_billed)
+    energy_kwh = None
+    if speed.basis == "measured" and (power_w := speed.point.metrics.power_w):
+        energy_kwh = power_w / 1000 * (amounts["size_hours"] or 0) / speed.size
     return Cost(
-        size=size,
-        nodes=estimate.nodes,
-        forecast=estimate.basis != "measured",
-        wall_hours=hours,
-        startup_hours=jobs * startup,
-        jobs_per_run=jobs,
-        gpu_hours=size * total if series.setup.unit == GPUS else None,
-        node_hours=estimate.nodes and estimate.nodes * total,
-        core_hours=cores and cores * total,
-        energy_kwh=power_w and power_w * total / 1000,
-        billed=charge and charge * total,
-        request=held * total,
-        request_range=bounds and (low, high),
-        request_unit=UNITS[unit] if unit else own,
+        size=speed.size,
+        nodes=speed.nodes,
+        forecast=speed.basis != "measured",
+        wall_hours=estimate.hours.training,
+        startup_hours=estimate.hours.startup,
+        checkpoint_hours=estimate.hours.checkpoints,
+        lost_hours=estimate.hours.lost,
+        jobs_per_run=estimate.jobs_per_run,
+        gpu_hours=amounts.get("gpu_hours"),
+        node_hours=amounts.get("node_hours"),
+        core_hours=amounts.get("core_hours"),
+        energy_kwh=energy_kwh,
+        billed=amounts.get("billed"),
+        request=amounts[measure] or 0,
+        request_range=total_range([estimate], measure, margin),
+        request_unit=name,
     )
 
 
-def as_billed(cost: Cost, billing: Billing | None) -> Cost:
-    """The same cost, requested in the site's own unit if it has one."""
-    if not (billing and cost.billed):
-        return cost
-    scale, bounds = cost.billed / cost.request, cost.request_range
-    bounds = bounds and (bounds[0] * scale, bounds[1] * scale)
-    return replace(cost, request=cost.billed, request_range=bounds, request_unit=billing.unit)
+def _known_measures(speed: Speed) -> dict[Measure, str]:
+    """What a report can count, by name. It takes no `devices` for GPUs, or `ranks` for cores."""
+    unit, billing = speed.series.setup.unit, billing_of(speed.series)
+    own = "core-hours" if unit == CPU_RANKS else f"{singular(unit)}-hours"
+    known: dict[Measure, str] = {"size_hours": own}
+    if unit == GPUS:
+        known["gpu_hours"] = UNITS["gpu-hours"]
+    if speed.nodes:
+        known["node_hours"] = UNITS["node-hours"]
+    if speed.cores:
+        known["core_hours"] = UNITS["core-hours"]
+    if billing:
+        known["billed"] = billing.unit
+    return known
+
+
+def _requested(speed: Speed, unit: Unit | None, as_billed: bool) -> tuple[Measure, str]:
+    """What the request counts, and its name."""
+    known = _known_measures(speed)
+    if unit is None:
+        measure: Measure = "size_hours"
+        if as_billed and "billed" in known:
+            measure = "billed"
+        elif speed.series.setup.unit == CPU_RANKS and "core_hours" in known:
+            measure = "core_hours"
+        return measure, known[measure]
+    # Of two with one name the later holds, so the site's own unit is counted as the site bills.
+    by_name = {name.lower(): measure for measure, name in known.items()}
+    if unit not in by_name:
+        raise OptionError("unit", f"{speed.series.name} gives only {listing(by_name)}, not {unit}")
+    return by_name[unit], UNITS[unit]
 
 
 def parse_amount(given: float | str) -> float:
@@ -283,32 +253,35 @@ def _amount(name: str, given: float | str) -> float:
         raise InputError(f"--{name}: {error}") from None
 
 
-def _seconds(series: Series, point: Point, budget: Budget) -> float:
+def _epoch_s(series: Series, point: Point, budget: Budget) -> float:
     """The time of one epoch at a measured size."""
-    rate = series.setup.rate
+    rate, metrics = series.setup.rate, point.metrics
     kind, amount = budget.amount or (None, 1.0)
     if rate is None or point.throughput is None:
         if kind in ("tokens", "samples"):
-            raise InputError(
-                f"--{kind}: {series.name} has times, and no count of {kind}; give --runs alone, "
-                "or --work N for N times the work that was timed"
+            remedy = (
+                "give {dashes}runs alone, or {dashes}work N for N times the work that was timed"
             )
+            raise OptionError(kind, f"{series.name} has times, and no count of {kind}", remedy)
         assert point.time_s is not None
         return amount * point.time_s
-    unit = (rate.work or "").lower()
-    unit = "samples" if unit in _SAMPLE_WORDS else unit
-    flag = f"--{unit}" if unit in ("tokens", "samples") else "--work"
+    counted_work = (rate.work or "").lower()
+    if counted_work in _SAMPLE_WORDS:
+        counted_work = "samples"
+    remedy = "give {dashes}" + (counted_work if counted_work in ("tokens", "samples") else "work")
     if kind is None:
-        if budget.epochs is None or not point.details.get("samples_per_epoch"):
-            raise InputError(f"the work in a run of {series.name} is not known; give {flag} too")
-        kind, amount = "samples", point.details["samples_per_epoch"]
-    if kind == "tokens" and point.details.get("tokens_per_s"):
-        return amount / point.details["tokens_per_s"]
+        if budget.epochs is None or not metrics.samples_per_epoch:
+            problem = f"the work in a run of {series.name} is not known"
+            raise OptionError(None, problem, f"{remedy} too")
+        kind, amount = "samples", metrics.samples_per_epoch
+    if kind == "tokens" and metrics.tokens_per_s:
+        return amount / metrics.tokens_per_s
     if rate.work is None:
-        raise InputError(
+        raise OptionError(
+            None,
             f"a budget needs the unit of {series.name}'s throughput; put one such as samples/s "
-            f"or ns/day in the heading `{rate.label}`"
+            f"or ns/day in the heading `{rate.label}`",
         )
-    if kind not in ("work", unit):
-        raise InputError(f"--{kind}: {series.name} counts {rate.work}, not {kind}; give {flag}")
+    if kind not in ("work", counted_work):
+        raise OptionError(kind, f"{series.name} counts {rate.work}, not {kind}", remedy)
     return amount / point.throughput * rate.period_s

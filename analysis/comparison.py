@@ -1,7 +1,7 @@
 """Two sets of results, point by point."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import product
 from statistics import geometric_mean
@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from hpcbench.analysis.caveats import caveats
+from hpcbench.analysis.caveats import of_study
 from hpcbench.analysis.formatting import plain_cells
 from hpcbench.analysis.measurements import CPU_RANKS, GPUS, distinct_values
 from hpcbench.analysis.points import Point
@@ -17,6 +17,7 @@ from hpcbench.analysis.series import Series, grouped
 from hpcbench.analysis.statistics import CONFIDENCE, Interval, around, pooled_variance
 from hpcbench.analysis.study import Study
 from hpcbench.errors import InputError
+from hpcbench.findings import Finding
 from hpcbench.store.identity import Traits
 from hpcbench.text import listing, whole
 
@@ -108,13 +109,17 @@ class Comparison:
         return [{"side": side.upper(), "source": src, "reason": why} for side, src, why in rows]
 
     @property
-    def caveats(self) -> list[str]:
+    def findings(self) -> list[Finding]:
         """Each side's origin and warnings."""
         return [
-            f"{side.upper()}: {caveat}"
+            replace(finding, message=f"{side.upper()}: {finding.message}")
             for side, study in (("a", self.a), ("b", self.b))
-            for caveat in caveats(study.inputs, self.compared[side])
+            for finding in of_study(study.inputs, self.compared[side])
         ]
+
+    @property
+    def caveats(self) -> list[str]:
+        return [str(finding) for finding in self.findings]
 
     def to_dict(self) -> dict[str, Any]:
         """What `compare --json` prints."""
@@ -130,6 +135,7 @@ class Comparison:
             "differences": self.changes,
             "excluded": self.omissions,
             "caveats": self.caveats,
+            "findings": [asdict(finding) for finding in self.findings],
         }
 
     def _points(self) -> list[dict[str, Any]]:
@@ -234,7 +240,7 @@ def _comparable(a: Series, b: Series) -> bool:
         and (one.scaling == other.scaling or None in (one.scaling, other.scaling))
         and (one.unit == other.unit or (one.unit in _DEVICES and other.unit in _DEVICES))
         # A step's time and a whole program's are different things.
-        and (one.rate is not None or (one.timing == "recorder") == (other.timing == "recorder"))
+        and (one.rate is not None or one.method.time_is_step == other.method.time_is_step)
     )
 
 

@@ -1,19 +1,20 @@
 """What every reader produces: measurements, each with the set-up that names its series."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
 
+from hpcbench.analysis.machine import CPU_RANKS as CPU_RANKS
+from hpcbench.analysis.machine import GPUS as GPUS
+from hpcbench.analysis.machine import UNKNOWN, Machine
+from hpcbench.analysis.metrics import NOTHING_MEASURED, RunMetrics
+from hpcbench.analysis.timing import METHODS, Method, Timing
+from hpcbench.errors import InputError
 from hpcbench.findings import Finding
 from hpcbench.spec import Scaling
 from hpcbench.store.folder import Attempt, Campaign
-from hpcbench.store.identity import Traits, displayed
-from hpcbench.store.result import Checkpoint, Exchange, Operator
+from hpcbench.store.identity import PROGRAM_KEYS, Traits, displayed
+from hpcbench.store.result import Exchange, Operator
 
-Timing = Literal["recorder", "wall", "output", "legacy", "trainer", "table"]
-
-GPUS = "GPUs"
-CPU_RANKS = "CPU ranks"
 _STEPS = {
     *("it", "its", "iter", "iters", "iteration", "iterations", "step", "steps", "timesteps"),
     *("batch", "batches", "updates"),
@@ -63,6 +64,20 @@ class Setup:
     """What the spec said, if the batches that were seen say otherwise."""
 
     @property
+    def method(self) -> Method:
+        return METHODS[self.timing]
+
+    @property
+    def is_program(self) -> bool:
+        """Whether the spec names a user's script, module or command."""
+        return any(key in PROGRAM_KEYS for key, _ in self.identity)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether hpcbench's own training code was timed, and not the user's."""
+        return self.method.is_verified and not self.is_program
+
+    @property
     def work_grows(self) -> bool:
         """Whether what was timed or counted, such as a step, holds more work at a larger size."""
         rate = self.rate
@@ -98,23 +113,23 @@ class Repeat:
     """The size that fills a node."""
     throughput: float | None = None
     time_s: float | None = None
-    details: Mapping[str, float] = field(default_factory=dict)
+    metrics: RunMetrics = field(default_factory=lambda: NOTHING_MEASURED)
     warnings: tuple[Finding, ...] = ()
     operators: tuple[Operator, ...] = ()
     environment: Traits = ()
     """Software versions and hardware."""
     parallel: str | None = None
     exchanges: tuple[Exchange, ...] = ()
-    checkpoint: Checkpoint | None = None
     job_id: str | None = None
     finished: str | None = None
+    machine: Machine = UNKNOWN
     campaign: Campaign | None = None
     attempt: Attempt | None = None
 
     @property
     def batch(self) -> float | None:
         """The samples or tokens in a step, where hpcbench's own result gives them."""
-        timed = self.setup.timing in ("recorder", "output") and self.setup.rate in (SAMPLES, TOKENS)
+        timed = self.setup.method.counts_steps and self.setup.rate in (SAMPLES, TOKENS)
         return self.throughput * self.time_s if timed and self.throughput and self.time_s else None
 
     @property
@@ -160,6 +175,23 @@ class ReadResults:
         self.superseded += other.superseded
         self.assumptions += other.assumptions
         self.columns += other.columns
+
+
+class OptionError(InputError):
+    """A value cannot be used. It may have come as a flag of `analyze`, or as a proposal's key.
+
+    In `remedy`, `{dashes}` goes before the name of any other option.
+    """
+
+    def __init__(self, option: str | None, problem: str, remedy: str = "") -> None:
+        self.option, self.problem, self.remedy = option, problem, remedy
+        reason = self.reason(dashes="--")
+        super().__init__(f"--{option}: {reason}" if option else reason)
+
+    def reason(self, dashes: str = "") -> str:
+        if not self.remedy:
+            return self.problem
+        return f"{self.problem}; {self.remedy.format(dashes=dashes)}"
 
 
 def usable(value: object) -> float | None:

@@ -1,13 +1,12 @@
 """From the repeats at each size to speed-up, efficiency, flags and the bottleneck."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-import pandas as pd
-
 from hpcbench.analysis.measurements import Repeat
+from hpcbench.analysis.metrics import RunMetrics
 from hpcbench.analysis.statistics import Interval, Mean, interval
 
 NOISY = 0.05
@@ -18,7 +17,6 @@ BOTTLENECK = 0.10
 """The share of a step that a loss must take to be named."""
 SLOW_NETWORK = "slow-network"
 """A run's warning, and the flag of a point that has such a run."""
-_RATES = ("tokens_per_s", "flops_per_s", "mfu", "allreduce_bytes_per_s")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,7 +40,7 @@ class Point:
     doubling_speedup_ci: Interval | None
     flags: tuple[str, ...]
     bottleneck: str | None
-    details: Mapping[str, float]
+    metrics: RunMetrics
 
     @property
     def repeats(self) -> int:
@@ -50,37 +48,18 @@ class Point:
 
     def to_dict(self) -> dict[str, Any]:
         """The point's metrics by name. The main ones are always there, as None if not measured."""
-        inner = ("measurements", "cost", "details")
+        inner = ("measurements", "cost", "metrics")
         own = {
             field.name: getattr(self, field.name)
             for field in fields(self)
             if field.name not in inner
         }
         always = dict.fromkeys(("tokens_per_s", "data_wait_share", "comm_share", "mfu"))
-        return {"size": self.size, "repeats": self.repeats, **own, **always, **self.details}
+        measured = self.metrics.columns()
+        return {"size": self.size, "repeats": self.repeats, **own, **always, **measured}
 
 
-def combine_details(groups: Sequence[Sequence[Repeat]]) -> list[dict[str, float]]:
-    """Combine each group's other metrics: rates by harmonic mean, memory by maximum, else mean."""
-    frame = pd.DataFrame([dict(each.details) for group in groups for each in group], dtype=float)
-    if frame.columns.empty:
-        return [{} for _ in groups]
-    rates = [name for name in _RATES if name in frame]
-    memory = [name for name in frame.columns if name.endswith("_bytes")]
-    frame[rates] = 1 / frame[rates]
-    grouped = frame.groupby(pd.Series([n for n, group in enumerate(groups) for _ in group]))
-    combined = grouped.mean()
-    combined[rates] = 1 / combined[rates]
-    combined[memory] = grouped.max()[memory]
-    return [
-        {str(name): value for name, value in row.items() if math.isfinite(value)}
-        for row in combined.to_dict("records")
-    ]
-
-
-def next_point(
-    smaller: Sequence[Point], repeats: Sequence[Repeat], details: Mapping[str, float]
-) -> Point:
+def next_point(smaller: Sequence[Point], repeats: Sequence[Repeat]) -> Point:
     """Build the point of `repeats`, given the series' `smaller` points, baseline first."""
     first = repeats[0]
     cost = Mean.of([each.cost for each in repeats])
@@ -96,8 +75,10 @@ def next_point(
         speedup_ci = interval(speedup, baseline.cost, cost)
         doubling, doubling_ci = _per_doubling(previous, first.size, cost)
     efficiency_ci = speedup_ci and (speedup_ci[0] / ideal, speedup_ci[1] / ideal)
+    is_surely_over_ideal = efficiency_ci is not None and efficiency_ci[0] > 1 + 1e-9
+    metrics = RunMetrics.combined([each.metrics for each in repeats])
     flags = {
-        "superlinear": speedup / ideal > SUPERLINEAR or (efficiency_ci or (0, 0))[0] > 1 + 1e-9,
+        "superlinear": speedup / ideal > SUPERLINEAR or is_surely_over_ideal,
         "non-monotonic": any(point.speedup > speedup for point in smaller),
         "noisy": (cost.variation or 0) > NOISY,
         SLOW_NETWORK: any(w.check == SLOW_NETWORK for each in repeats for w in each.warnings),
@@ -118,8 +99,8 @@ def next_point(
         doubling_speedup=doubling,
         doubling_speedup_ci=doubling_ci,
         flags=tuple(flag for flag, raised in flags.items() if raised),
-        bottleneck=bottleneck(first.size, details),
-        details=details,
+        bottleneck=bottleneck(first.size, metrics),
+        metrics=metrics,
     )
 
 
@@ -136,12 +117,15 @@ def _per_doubling(previous: Point, size: int, cost: Mean) -> tuple[float | None,
     return scaled(gain), bounds and (scaled(bounds[0]), scaled(bounds[1]))
 
 
-def bottleneck(size: int, details: Mapping[str, float]) -> str | None:
+def bottleneck(size: int, metrics: RunMetrics) -> str | None:
     """The largest measured loss, or `compute` once every possible loss was measured as small."""
+    comm_share = metrics.comm_share
+    if comm_share is None and size == 1:
+        comm_share = 0.0
     losses = {
-        "data": details.get("data_wait_share"),
-        "straggler": details.get("straggler_share", 0.0),
-        "communication": details.get("comm_share", 0.0 if size == 1 else None),
+        "data": metrics.data_wait_share,
+        "straggler": metrics.straggler_share or 0.0,
+        "communication": comm_share,
     }
     measured = {name: share for name, share in losses.items() if share is not None}
     worst = max(measured, key=measured.__getitem__)

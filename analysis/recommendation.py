@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
-from hpcbench.analysis.measurements import GPUS
+from hpcbench.analysis.machine import GPUS, UNKNOWN, Machine
 from hpcbench.analysis.points import SLOW_NETWORK, Point
 from hpcbench.analysis.statistics import Interval, interval
-from hpcbench.spec.slurm import Slurm
 
 NEAR_BEST = 0.03
 """Fewer cores are enough while they lose at most this share, on average over the sizes."""
@@ -56,47 +56,41 @@ class SizeChoice:
         return next((each for each in self.candidates if each.point.size == size), None)
 
 
-def cluster_of(points: Sequence[Point]) -> Slurm | None:
-    """The settings of the cluster that these points were measured on, if any."""
-    campaign = points[0].measurements[0].campaign
-    return None if campaign is None or campaign.manifest.local else campaign.spec.slurm
-
-
-def hourly_charge(cluster: Slurm, gpus: int, cores: float | None) -> float:
-    """What an hour of a job of `gpus` and `cores` in all costs, in the site's unit."""
-    return cluster.charge(gpus, (cores or 0) / gpus, 1)
-
-
 def on_slow_network(point: Point) -> bool:
     return SLOW_NETWORK in point.flags
 
 
-def choose_size(points: Sequence[Point], threshold: float, cluster: Slurm | None) -> SizeChoice:
+def choose_size(points: Sequence[Point], threshold: float, machine: Machine) -> SizeChoice:
     """The largest size, before efficiency first falls under `threshold`, that is surely near it."""
-    candidates = _candidates(points, cluster)
-    if (odd := max(points, key=lambda point: point.efficiency)).efficiency > IMPLAUSIBLE:
-        against = Candidate(odd, odd.efficiency, odd.efficiency_ci)
+    candidates = _candidates(points, machine)
+    best = max(points, key=lambda point: point.efficiency)
+    if best.efficiency > IMPLAUSIBLE:
+        against = Candidate(best, best.efficiency, best.efficiency_ci)
         return SizeChoice(None, candidates, "implausible", against)
     sound = [each for each in candidates if not on_slow_network(each.point)]
     slow = next((each for each in candidates if on_slow_network(each.point)), None)
     if slow and (slow is candidates[0] or len(sound) == 1):
         return SizeChoice(None, candidates, "slow-network", slow)
-    fall = next((each for each in sound if each.efficiency < threshold - 1e-9), None)
-    passing = sound[: sound.index(fall)] if fall else sound
-    sure = [c for c in passing if (c.efficiency_ci or (1, 1))[0] >= threshold - LEEWAY]
-    chosen = sure[-1]
+    passing = list(takewhile(lambda each: each.efficiency >= threshold - 1e-9, sound))
+    chosen = [each for each in passing if _is_surely_over(each, threshold - LEEWAY)][-1]
     if chosen is not passing[-1]:
         return SizeChoice(chosen, candidates, "uncertain", passing[-1])
+    fall = sound[len(passing)] if len(passing) < len(sound) else None
     if slow and chosen.point.size < slow.point.size < (fall.point.size if fall else math.inf):
         return SizeChoice(chosen, candidates, "slow-network", slow)
     return SizeChoice(chosen, candidates, "threshold" if fall else "largest", fall)
 
 
-def _candidates(points: Sequence[Point], cluster: Slurm | None) -> list[Candidate]:
+def _is_surely_over(candidate: Candidate, efficiency: float) -> bool:
+    """Without an interval, a size is taken at its word."""
+    return candidate.efficiency_ci is None or candidate.efficiency_ci[0] >= efficiency
+
+
+def _candidates(points: Sequence[Point], machine: Machine) -> list[Candidate]:
     """Of sizes that are billed alike, as those within a whole node are, only the fastest."""
     fastest: dict[float, Point] = {}
     for point in points:
-        charge = _charge(point, cluster)
+        charge = _charge(point, machine)
         if charge not in fastest or point.cost.value < fastest[charge].cost.value:
             fastest[charge] = point
     (first_charge, first), *larger = fastest.items()
@@ -108,18 +102,21 @@ def _candidates(points: Sequence[Point], cluster: Slurm | None) -> list[Candidat
     return candidates
 
 
-def _charge(point: Point, cluster: Slurm | None) -> float:
-    if cluster is None or point.measurements[0].setup.unit != GPUS:
-        return point.size
-    return hourly_charge(cluster, point.size, point.cores)
+def _charge(point: Point, machine: Machine) -> float:
+    if machine.is_cluster and point.measurements[0].setup.unit == GPUS:
+        return machine.hourly_charge(point.size, point.cores)
+    return point.size
 
 
-def curve(points: Sequence[Point], cluster: Slurm | None = None, rate: str = "") -> Curve:
-    """Device time per unit of work, or with a `cluster` its bill. `rate` names another metric."""
+def curve(points: Sequence[Point], machine: Machine = UNKNOWN, *, in_tokens: bool = False) -> Curve:
+    """Device time per unit of work, or on a `machine` its bill. That unit may be the token."""
     sound = [point for point in points if not on_slow_network(point)] or points
-    return {
-        p.size: _charge(p, cluster) * (1 / p.details[rate] if rate else p.cost.value) for p in sound
-    }
+    costs = {}
+    for point in sound:
+        tokens_per_s = point.metrics.tokens_per_s
+        time_s = 1 / tokens_per_s if in_tokens and tokens_per_s else point.cost.value
+        costs[point.size] = _charge(point, machine) * time_s
+    return costs
 
 
 def cost_ratio(one: Curve, other: Curve) -> float | None:

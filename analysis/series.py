@@ -8,19 +8,18 @@ from functools import cached_property
 from typing import TypeVar
 
 from hpcbench.analysis.forecasting import Forecast, forecast
+from hpcbench.analysis.machine import Machine
 from hpcbench.analysis.measurements import CPU_RANKS, MAX_SIZE, Repeat, Setup, distinct_values
-from hpcbench.analysis.points import Point, combine_details, next_point
+from hpcbench.analysis.points import Point, next_point
 from hpcbench.analysis.recommendation import (
     NEAR_BEST,
     SizeChoice,
     cheapest,
     choose_size,
-    cluster_of,
     curve,
 )
 from hpcbench.errors import InputError
 from hpcbench.spec import Scaling
-from hpcbench.store.identity import PROGRAM_KEYS
 from hpcbench.text import counted, listing, one_line, singular
 
 Key = TypeVar("Key", bound=Hashable)
@@ -30,12 +29,6 @@ _BATCH_TOLERANCE = 0.25
 """Steps vary in size with the length of their texts, and at the end of an epoch."""
 _DIGESTS = ("file ", "script checksum", "prepared.")
 """Traits that tell a reader least, and so are the last to be put in a label."""
-TIMINGS = {
-    "wall": "timed by wall clock",
-    "output": "timed by its own output",
-    "legacy": "unverified logs",
-    "trainer": "unverified Trainer results",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +41,8 @@ class Series:
     qualifiers: tuple[str, ...]
     """What sets it apart from other series of the same name and scaling, cores aside."""
     points: Sequence[Point]
+    machine: Machine
+    """Where its baseline was measured."""
     threshold: float
     forecast_sizes: tuple[int, ...] = ()
     """By default, 2 and 4 times the largest measured size."""
@@ -62,9 +57,13 @@ class Series:
     def measurements(self) -> list[Repeat]:
         return [each for point in self.points for each in point.measurements]
 
+    @property
+    def counts_tokens(self) -> bool:
+        return all(point.metrics.tokens_per_s for point in self.points)
+
     @cached_property
     def choice(self) -> SizeChoice:
-        return choose_size(self.points, self.threshold, cluster_of(self.points))
+        return choose_size(self.points, self.threshold, self.machine)
 
     @property
     def recommended(self) -> Point:
@@ -136,7 +135,7 @@ class Family:
     @cached_property
     def lead(self) -> Series:
         """The series with the fewest cores that cost about as little as any."""
-        curves = [curve(series.points, cluster_of(series.points)) for series in self.members]
+        curves = [curve(series.points, series.machine) for series in self.members]
         return self.members[cheapest(curves, NEAR_BEST)]
 
 
@@ -163,25 +162,34 @@ def build_families(
     for same_name in grouped(by_family, lambda shared: (names[shared], shared.scaling)).values():
         qualifiers |= _qualifiers(same_name)
     order = sorted(by_family, key=lambda s: (s.scaling or "~", names[s], _natural(qualifiers[s])))
-    repeats = {
-        setup: [group for _, group in sorted(grouped(members, lambda each: each.size).items())]
-        for setup, members in by_setup.items()
-    }
-    details = combine_details([group for groups in repeats.values() for group in groups])[::-1]
-    points: dict[Setup, list[Point]] = {setup: [] for setup in repeats}
-    for setup, groups in repeats.items():
-        for group in groups:
-            points[setup].append(next_point(points[setup], group, details.pop()))
     families, number = [], 0
     for shared in order:
         members = []
         for setup in sorted(by_family[shared], key=lambda setup: setup.cpus_per_gpu or 0):
             number += 1
-            labels = number, setup, names[shared], qualifiers[shared]
-            members.append(Series(*labels, points[setup], threshold, tuple(forecast_sizes)))
+            points = _points(by_setup[setup])
+            series = Series(
+                number=number,
+                setup=setup,
+                name=names[shared],
+                qualifiers=qualifiers[shared],
+                points=points,
+                machine=min(by_setup[setup], key=lambda each: each.size).machine,
+                threshold=threshold,
+                forecast_sizes=tuple(forecast_sizes),
+            )
+            members.append(series)
         families.append(members)
     common = _shared_parts([series for members in families for series in members])
     return [Family([replace(series, shared=common) for series in each]) for each in families]
+
+
+def _points(repeats: Sequence[Repeat]) -> list[Point]:
+    by_size = grouped(repeats, lambda each: each.size)
+    points: list[Point] = []
+    for size in sorted(by_size):
+        points.append(next_point(points, by_size[size]))
+    return points
 
 
 def _shared_parts(every: Sequence[Series]) -> frozenset[str]:
@@ -208,9 +216,8 @@ def _by_scaling_seen(by_setup: dict[Setup, list[Repeat]]) -> dict[Setup, list[Re
     """A user's program may ignore the batch it is given: its steps show its true scaling."""
     seen: dict[Setup, list[Repeat]] = {}
     for setup, members in by_setup.items():
-        is_program = any(key in PROGRAM_KEYS for key, _ in setup.identity)
-        scalings = scalings_seen(members) if is_program else []
-        if is_program and setup.scaling not in scalings:
+        scalings = scalings_seen(members) if setup.is_program else []
+        if setup.is_program and setup.scaling not in scalings:
             scaling = scalings[0] if scalings else None
             setup = replace(setup, scaling=scaling, asked_scaling=setup.scaling)
         seen.setdefault(setup, []).extend(members)
@@ -235,9 +242,9 @@ def _split_layouts(by_setup: dict[Setup, list[Repeat]]) -> dict[Setup, list[Repe
     """One size spread over different numbers of nodes is not a repeat."""
     split = {}
     for setup, members in by_setup.items():
-        if len({(each.size, each.nodes) for each in members}) == len(
-            {each.size for each in members}
-        ):
+        sizes = {each.size for each in members}
+        layouts = {(each.size, each.nodes) for each in members}
+        if len(layouts) == len(sizes):
             split[setup] = members
             continue
         for share, group in grouped(members, lambda each: each.size / (each.nodes or 1)).items():
@@ -264,7 +271,7 @@ def _qualifiers(setups: Sequence[Setup]) -> dict[Setup, tuple[str, ...]]:
     labels = {}
     for setup in setups:
         shown = dict(setup.traits) | units[setup]
-        timing = [TIMINGS[setup.timing]] if setup.timing in TIMINGS else []
+        timing = [setup.method.label] if setup.method.label else []
         labels[setup] = (*(one_line(f"{k} {shown[k]}", 90) for k in chosen if k in shown), *timing)
     # Set-ups may differ only in text that was redacted or cut short.
     for alike in grouped(setups, labels.__getitem__).values():

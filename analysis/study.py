@@ -1,29 +1,20 @@
 """A study: every series that was read, the one that leads the summary, and what each costs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from hpcbench.analysis.budget import (
-    Budget,
-    Cost,
-    SizeEstimate,
-    Unit,
-    as_billed,
-    billing_of,
-    costs,
-    estimate_at,
-    startup_s,
-)
-from hpcbench.analysis.caveats import caveats
-from hpcbench.analysis.formatting import duration
-from hpcbench.analysis.measurements import ReadResults
+from hpcbench.analysis import caveats
+from hpcbench.analysis.budget import Budget, Cost, Unit, budget_estimates, cost_of
+from hpcbench.analysis.estimate import Estimate
+from hpcbench.analysis.forecasting.speed import Speed, speed_at
+from hpcbench.analysis.measurements import OptionError, ReadResults
 from hpcbench.analysis.recommendation import Curve, cheapest, curve, on_slow_network
-from hpcbench.analysis.series import Family, Series, grouped
+from hpcbench.analysis.series import Family, Series
 from hpcbench.errors import InputError
-from hpcbench.text import counted, listing, whole
+from hpcbench.findings import Finding
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -58,126 +49,115 @@ class Study:
     def family_of(self, series: Series) -> Family:
         return next(family for family in self.families if series in family.members)
 
-    def planned(self, series: Series) -> SizeEstimate | None:
+    def planned(self, series: Series) -> Speed | None:
         """The production size: the user's, or else the recommended one, if there is any."""
         with suppress(InputError):
             if self.gpus or series.choice.chosen:
-                return estimate_at(series, self.gpus or series.recommended.size)
+                return speed_at(series, self.gpus or series.recommended.size)
         return None
 
     @cached_property
-    def costs(self) -> dict[Series, list[Cost]]:
-        """The budget of each series for which it can be known."""
-        found: dict[Series, list[Cost]] = {}
-        if self.request:
-            for series in self.series:
-                gpus = self.gpus if self.gpus and self.planned(series) else None
-                with suppress(InputError):
-                    found[series] = costs(series, self.request, gpus, self.unit)
+    def estimates(self) -> dict[Series, list[Estimate]]:
+        """The hours at each size, for each series whose budget can be known in the unit asked."""
+        found: dict[Series, list[Estimate]] = {}
+        if self.request is None:
+            return found
+        for series in self.series:
+            gpus = self.gpus if self.planned(series) else None
+            with suppress(InputError):
+                found[series] = checked_estimates(series, self.request, gpus, self.unit)
         return found
 
-    def as_requested(self, series: Series, rows: Sequence[Cost]) -> list[Cost]:
-        """These costs in the unit that the user asked for, or else in the site's own."""
-        return [as_billed(cost, None if self.unit else billing_of(series)) for cost in rows]
+    def costs(self, series: Series, *, as_billed: bool = True) -> list[Cost]:
+        """The series' budget, if it has one. Text asks for what the site bills; data does not."""
+        if self.request is None:
+            return []
+        return [
+            cost_of(estimate, self.request.margin, self.unit, as_billed=as_billed)
+            for estimate in self.estimates.get(series, [])
+        ]
 
     def chosen_cost(self, series: Series) -> Cost | None:
         """The budget at the series' production size, as it is requested."""
-        plan, rows = self.planned(series), self.as_requested(series, self.costs.get(series, []))
-        return next((cost for cost in rows if plan and cost.size == plan.size), None)
+        plan = self.planned(series)
+        return next((cost for cost in self.costs(series) if plan and cost.size == plan.size), None)
 
     @cached_property
+    def findings(self) -> list[Finding]:
+        """What a reader must know before relying on the figures, in any form of output."""
+        series, plan = self.headline, self.planned(self.headline)
+        found = caveats.slow_networks(self.series, series)
+        if plan and self.gpus:
+            found += caveats.of_size(plan)
+        if self.chosen_cost(series):
+            found += caveats.of_code(series)
+        found += caveats.of_study(self.inputs, self.series, series)
+        if self.request:
+            found += caveats.of_budget(series, self.request, self.gpus, self.estimates[series])
+        return found
+
+    def findings_of(self, check: str) -> list[Finding]:
+        return [finding for finding in self.findings if finding.check == check]
+
+    @property
     def caveats(self) -> list[str]:
-        """What a reader must know before relying on the figures."""
-        series = self.headline
-        of_budget = _budget_caveats(series, self.request) if self.request else ()
-        return [
-            *caveats(self.inputs, self.series, series),
-            *filter(None, [_tie_caveat(series), window_caveat([series])]),
-            *of_budget,
-        ]
+        """The findings as sentences, less those that a summary shows in a place of their own."""
+        return [str(each) for each in self.findings if each.check not in caveats.SHOWN_APART]
+
+
+def checked_estimates(
+    series: Series, budget: Budget, gpus: int | None, unit: Unit | None
+) -> list[Estimate]:
+    """Raises `InputError` if the budget cannot be known, or not in `unit`."""
+    estimates = budget_estimates(series, budget, gpus)
+    for estimate in estimates:
+        cost_of(estimate, budget.margin, unit, as_billed=False)
+    return estimates
 
 
 def choose_headline(
-    families: Sequence[Family],
-    number: int | None,
-    budget: Budget | None,
-    gpus: int | None = None,
-    unit: Unit | None = None,
+    families: Sequence[Family], number: int | None, check: Callable[[Series], None]
 ) -> Series:
     """The series asked for, or else the fastest variant of the best measured kind.
 
-    Series that the Recorder timed come first, then those with the most sizes. One that cannot give
-    the budget, supports no recommendation, or ran over a slow network, gives way to the others.
+    Verified series come first, then those with the most sizes. One for which `check` raises
+    `InputError`, that supports no recommendation, or that ran over a slow network, gives way.
     """
     candidates = [family.lead for family in families]
     if number is not None:
         every = [series for family in families for series in family.members]
         if not 1 <= number <= len(every):
-            raise InputError(f"--series: there is no series {number}; give 1 to {len(every)}")
+            raise OptionError("series", f"there is no series {number}; give 1 to {len(every)}")
         candidates = [every[number - 1]]
-    candidates.sort(key=lambda series: (series.setup.timing != "recorder", -len(series.points)))
+    candidates.sort(key=lambda series: (not series.setup.method.is_verified, -len(series.points)))
     usable, errors = [], []
     for series in candidates:
         try:
-            estimate_at(series, gpus or series.baseline.size)
-            if budget:
-                costs(series, budget, gpus, unit)
+            check(series)
             usable.append(series)
         except InputError as error:
             errors.append(error)
     if not usable:
         raise errors[0]
-    variants = next(iter(grouped(usable, _kind).values()))
+    best_kind = _kind(usable[0])
+    return _fastest([series for series in usable if _kind(series) == best_kind])
+
+
+def _fastest(variants: Sequence[Series]) -> Series:
     variants = [series for series in variants if series.choice.chosen] or variants
-    sound = [s for s in variants if len(s.points) > 1 and not any(map(on_slow_network, s.points))]
-    if any(on_slow_network(point) for series in variants for point in series.points):
+    slow = [series for series in variants if any(map(on_slow_network, series.points))]
+    if slow:
+        sound = [series for series in variants if series not in slow and len(series.points) > 1]
         variants = sound or variants
     return variants[cheapest(variant_curves(variants))]
 
 
 def variant_curves(variants: Sequence[Series]) -> list[Curve]:
     """In tokens where all count them, since a variant's samples may be longer."""
-    in_tokens = all(point.details.get("tokens_per_s") for s in variants for point in s.points)
-    return [curve(series.points, rate="tokens_per_s" if in_tokens else "") for series in variants]
+    in_tokens = all(series.counts_tokens for series in variants)
+    return [curve(series.points, in_tokens=in_tokens) for series in variants]
 
 
 def _kind(series: Series) -> tuple[object, ...]:
     setup = series.setup
     return series.name, setup.scaling, setup.unit, setup.rate, setup.timing
-
-
-def window_caveat(members: Sequence[Series]) -> str | None:
-    """What the timed windows of these series were too short to see."""
-    windows = [
-        (round(each.details["window_s"] / each.time_s), each.details["window_s"])
-        for series in members
-        for each in series.measurements
-        if each.time_s and each.details.get("window_s")
-    ]
-    if not windows:
-        return None
-    steps, seconds = zip(*windows, strict=True)
-    fewest = f"{min(steps):,} to " if min(steps) < max(steps) else ""
-    return (
-        f"The timed window was {fewest}{counted(max(steps), 'step')}, or up to "
-        f"{duration(max(seconds) / 3600)}. A stall that comes less often, as from storage or "
-        "logging, may have been missed, and no interval allows for it."
-    )
-
-
-def _tie_caveat(series: Series) -> str | None:
-    tied = [whole(p.size) for p in series.points if p.repeats > 1 and p.cost.variation is None]
-    if not tied:
-        return None
-    return f"Repeats are identical at size {listing(tied)}, which hides their noise."
-
-
-def _budget_caveats(series: Series, budget: Budget) -> Iterator[str]:
-    if series.setup.timing == "recorder":
-        unmeasured = "" if startup_s(series.recommended) else "start-up, "
-        yield (
-            f"The margin must cover {unmeasured}checkpoints, evaluation and failures. "
-            "`hpcbench request` itemises a proposal's hours."
-        )
-    if budget.amount is None and (samples := series.baseline.details.get("samples_per_epoch")):
-        yield f"An epoch is the {whole(samples)} samples that the benchmark used."

@@ -31,8 +31,8 @@ class Forecast:
 def forecast(
     setup: Setup, points: Sequence[Point], per_node: int | None, sizes: Sequence[int]
 ) -> list[Forecast]:
-    """The speed-up at each of `sizes` that has no `obstacle`."""
-    sizes = [size for size in sorted(set(sizes)) if not obstacle(setup, points, size)]
+    """The speed-up at each of `sizes` that can be forecast."""
+    sizes = [size for size in sorted(set(sizes)) if not why_no_forecast(setup, points, size)]
     if not sizes:
         return []
     if network.applies(setup, points):
@@ -42,7 +42,7 @@ def forecast(
     return [from_loss(points[-1], size, trend.loss(), per_node, "fit") for size, trend in trends]
 
 
-def obstacle(setup: Setup, points: Sequence[Point], size: int) -> str | None:
+def why_no_forecast(setup: Setup, points: Sequence[Point], size: int) -> str | None:
     """Why there is no forecast at `size`."""
     if size <= points[-1].size:
         return "only sizes over the largest measured one are forecast"

@@ -32,13 +32,13 @@ def applies(setup: Setup, points: Sequence[Point]) -> bool:
     last = points[-1]
     return bool(
         len(points) > 1
-        and setup.timing == "recorder"
+        and setup.method.is_verified
         and setup.scaling
         and (last.nodes or 1) > 1
         and all(point.time_s for point in points)
-        and last.details.get("allreduce_bytes_per_s")
+        and last.metrics.allreduce_bytes_per_s
         and _gradient_bytes(last)
-        and ("comm_s" in last.details or points[0].size == 1)
+        and (last.metrics.comm_s is not None or points[0].size == 1)
     )
 
 
@@ -94,8 +94,8 @@ class _Model:
             full = point.size // (point.nodes or 1)
             if one_node := [p for p in self.points if p.size == full]:
                 return min(_step_s(one_node[0]), _step_s(point))
-        if "comm_s" in point.details:
-            return max(_step_s(point) - point.details["comm_s"], 1e-3 * _step_s(point))
+        if point.metrics.comm_s is not None:
+            return max(_step_s(point) - point.metrics.comm_s, 1e-3 * _step_s(point))
         share = first.size / point.size if self.setup.scaling == "strong" else 1
         return min(_step_s(first) * share, _step_s(point))
 
@@ -131,8 +131,10 @@ class _Model:
         per_node = last.size / (last.nodes or 1)
         gradients = _gradient_bytes(last)
         probed = min(gradients, _PROBE_MAX_BYTES)
-        probe_s = probed * 2 * (1 - 1 / last.size) / last.details["allreduce_bytes_per_s"]
-        latency_s = min(last.details.get("allreduce_latency_s", 0), probe_s / 2)
+        bandwidth = last.metrics.allreduce_bytes_per_s
+        assert bandwidth  # The model applies only with one.
+        probe_s = probed * 2 * (1 - 1 / last.size) / bandwidth
+        latency_s = min(last.metrics.allreduce_latency_s or 0, probe_s / 2)
         transfer_s = (probe_s - latency_s) * gradients / probed
         # Gloo and FSDP pass data round one ring of ranks. NCCL's trees, and HSDP, reduce inside a
         # node first, so two nodes exchange half as much each as very many do.
@@ -166,8 +168,7 @@ def _replayed_s(point: Point) -> float | None:
 
 
 def _gradient_bytes(point: Point) -> float:
-    details = point.details
-    return details.get("gradient_bytes") or 4 * details.get("trainable_parameters", 0)
+    return point.metrics.gradient_bytes or 4 * (point.metrics.trainable_parameters or 0)
 
 
 def _step_s(point: Point) -> float:

@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 from statistics import median
 
 from hpcbench.analysis.forecasting.curve import FEWEST_SIZES
-from hpcbench.analysis.measurements import GPUS, Repeat
+from hpcbench.analysis.measurements import GPUS, Repeat, usable
 from hpcbench.analysis.points import Point
 from hpcbench.analysis.series import Series
 from hpcbench.store.attempt_files import Ended
@@ -106,16 +106,12 @@ def _new_sizes(series: Series) -> Iterator[tuple[int, int, str]]:
 
 
 def _can_run(series: Series, size: int) -> bool:
-    batch, campaign = series.setup.global_batch, series.points[-1].measurements[0].campaign
+    batch = series.setup.global_batch
     if batch and batch % size:
         return False
-    if campaign is None:
-        return True
-    if campaign.manifest.local:  # Nothing says that the machine has more.
+    if series.machine.is_local:  # Nothing says that the machine has more.
         return size <= series.points[-1].size
-    slurm = campaign.spec.slurm
-    nodes, left_over = divmod(size, slurm.gpus_per_node)
-    return not (nodes and left_over) and nodes <= (slurm.max_nodes or nodes)
+    return series.machine.can_run(size)
 
 
 def _nearest(series: Series, size: int) -> Point:
@@ -132,10 +128,9 @@ def _gpu_hours(series: Series, size: int, repeats: int) -> float | None:
 def _job_s(repeat: Repeat) -> float | None:
     if repeat.attempt and (ended := Ended.read(repeat.attempt.folder)):
         return ended.elapsed_s
-    if window_s := repeat.details.get("window_s"):
-        return window_s + repeat.details.get("startup_s", 0)
-    # A table's time may be a step's.
-    return repeat.time_s if repeat.setup.timing in ("wall", "legacy") else None
+    if window_s := usable(repeat.metrics.window_s):
+        return window_s + (usable(repeat.metrics.startup_s) or 0)
+    return repeat.time_s if repeat.setup.method.time_is_run else None
 
 
 def _command(series: Series, size: int, repeats: int) -> str | None:

@@ -3,9 +3,10 @@
 import os
 from dataclasses import replace
 
+from hpcbench.analysis.machine import LOCAL, Machine
 from hpcbench.analysis.measurements import Omission, ReadResults
 from hpcbench.analysis.readers.read_options import Options
-from hpcbench.analysis.readers.results import measurement_of
+from hpcbench.analysis.readers.results import measurement_of, redacted
 from hpcbench.errors import InputError
 from hpcbench.findings import Finding
 from hpcbench.redaction import redact_text
@@ -20,9 +21,11 @@ def read_campaign(campaign: Campaign, options: Options) -> ReadResults:
     runs = [run for run in campaign.runs if options.scaling in (None, run.scaling)]
     if not runs:
         raise InputError(f"has no {options.scaling} scaling runs; leave out --scaling")
-    # A local campaign has one machine: what lies beyond its largest size is unknown.
-    local_size = max(run.gpus for run in runs)
-    per_node = local_size if campaign.manifest.local else campaign.spec.slurm.gpus_per_node
+    if campaign.manifest.local:  # It has one machine: what lies beyond its largest size is unknown.
+        machine, per_node = LOCAL, max(run.gpus for run in runs)
+    else:
+        machine, per_node = Machine.cluster(campaign.spec.slurm), campaign.spec.slurm.gpus_per_node
+    settings = campaign.spec.model_dump(mode="json")
     for run in runs:
         source = f"{one_line(campaign.spec.name)}/{run.id}"
         attempts = campaign.attempts(run.id)
@@ -40,18 +43,17 @@ def read_campaign(campaign: Campaign, options: Options) -> ReadResults:
         except InputError as error:
             inputs.excluded.append(Omission(source, str(error), result.job_id))
             continue
-        own = (
-            Finding(check=w.check, message=_redacted(w.message, campaign)) for w in found.warnings
+        own = [redacted(each, settings) for each in found.warnings]
+        repeat = replace(
+            found,
+            machine=machine,
+            per_node=per_node,
+            campaign=campaign,
+            attempt=latest,
+            warnings=(*own, *_changed_settings(campaign, latest, cluster)),
         )
-        warnings = (*own, *_changed_settings(campaign, latest, cluster))
-        inputs.measurements.append(
-            replace(found, campaign=campaign, attempt=latest, per_node=per_node, warnings=warnings)
-        )
+        inputs.measurements.append(repeat)
     return inputs
-
-
-def _redacted(text: str, campaign: Campaign) -> str:
-    return redact_text(text, campaign.spec.model_dump(mode="json"))
 
 
 def _changed_settings(campaign: Campaign, attempt: Attempt, cluster: Traits) -> tuple[Finding, ...]:
@@ -83,4 +85,5 @@ def _omission(campaign: Campaign, attempt: Attempt | None, source: str) -> Omiss
             measurement_of(result, source)
     except InputError as error:
         reason = str(error).replace(f"{attempt.folder}{os.sep}", "")
-    return Omission(source, one_line(_redacted(reason, campaign)), job_id)
+    reason = redact_text(reason, campaign.spec.model_dump(mode="json"))
+    return Omission(source, one_line(reason), job_id)

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from hpcbench.analysis.measurements import GPUS, SAMPLES, Repeat, Setup, usable
+from hpcbench.analysis.metrics import RunMetrics
 from hpcbench.analysis.readers.read_options import Options
 from hpcbench.analysis.readers.results import measurement_of
 from hpcbench.errors import InputError
@@ -59,9 +60,8 @@ def _legacy(values: dict[str, Any], name: str, source: str, options: Options) ->
     settings = {key: values[key] for key in sorted(values) if key.startswith(_LEGACY_SETTINGS)}
     traits = as_traits(batch | settings)
     throughput, time_s = _speed(values)
-    details = {}
-    if epochs := usable(values.get("epochs")):
-        details["samples_per_epoch"] = throughput * time_s / epochs
+    epochs = usable(values.get("epochs"))
+    samples_per_epoch = throughput * time_s / epochs if epochs else None
     return Repeat(
         setup=Setup(options.scaling or "weak", GPUS, "legacy", SAMPLES, cpus, traits),
         name=name,
@@ -72,7 +72,7 @@ def _legacy(values: dict[str, Any], name: str, source: str, options: Options) ->
         per_node=options.per_node,
         throughput=throughput,
         time_s=time_s,
-        details=details,
+        metrics=RunMetrics(samples_per_epoch=samples_per_epoch),
     )
 
 

@@ -1,8 +1,8 @@
 """A measurement from one of hpcbench's own results."""
 
 import hashlib
-import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +16,8 @@ from hpcbench.analysis.measurements import (
     Setup,
     usable,
 )
+from hpcbench.analysis.metrics import RunMetrics
+from hpcbench.analysis.timing import METHODS
 from hpcbench.errors import InputError
 from hpcbench.findings import Finding
 from hpcbench.redaction import redact_text
@@ -31,15 +33,14 @@ from hpcbench.store.result import Result
 from hpcbench.text import number, one_line
 
 TOP_OPERATORS = 10
-_NOT_DETAILS = {"samples_per_s", "step_time_s", "program_time_s", "program_rate", "latency_s"}
 
 
 def measurement_of(result: Result, source: str, cluster: Traits = ()) -> Repeat:
     """Raises `InputError`, with the reason alone, for a result whose figures must not be used."""
+    settings = {"workload": result.asked.workload}
     if result.invalid:
-        raise InputError(
-            "invalid: " + "; ".join(_redacted(x, result).message for x in result.invalid)
-        )
+        reasons = [str(redacted(each, settings)) for each in result.invalid]
+        raise InputError(f"invalid: {'; '.join(reasons)}")
     run, observed = result.asked.run, result.observed
     if observed.world_size not in (None, run.gpus):
         raise InputError(f"invalid: ran on {observed.world_size} ranks, not {run.gpus}")
@@ -69,13 +70,12 @@ def measurement_of(result: Result, source: str, cluster: Traits = ()) -> Repeat:
         per_node=run.ranks_per_node if run.nodes > 1 else None,
         throughput=throughput,
         time_s=time_s,
-        details=_details(result),
-        warnings=(*(_redacted(each, result) for each in result.warnings), *_straggler(result)),
+        metrics=RunMetrics.of(result),
+        warnings=(*(redacted(each, settings) for each in result.warnings), *_straggler(result)),
         operators=tuple(result.operators[:TOP_OPERATORS]),
         environment=displayed(tuple(_environment(result))),
         parallel=observed.parallel or result.asked.workload.get("parallel"),
         exchanges=tuple(result.exchanges),
-        checkpoint=result.checkpoint,
         job_id=result.job_id,
         finished=result.finished,
     )
@@ -92,7 +92,7 @@ def _speed(result: Result) -> tuple[Rate | None, float | None, float | None]:
     metrics = result.metrics
     output = result.asked.workload.get("output") or {}
     printed = None
-    if output.get("kind") == "throughput":
+    if METHODS[result.timing].is_printed and output.get("kind") == "throughput":
         work = one_line(str(output.get("unit", "samples")), 30)
         printed = Rate(f"{work}/s", work)
     step_s = usable(metrics.step_time_s)
@@ -105,47 +105,10 @@ def _speed(result: Result) -> tuple[Rate | None, float | None, float | None]:
     return None, None, step_s or usable(metrics.program_time_s)
 
 
-def _details(result: Result) -> dict[str, float]:
-    metrics = result.metrics
-    details: dict[str, Any] = {key: value for key, value in metrics if key not in _NOT_DETAILS}
-    details |= {f"latency_{name}_s": value for name, value in (metrics.latency_s or {}).items()}
-    details |= {f"eval_{name}": value for name, value in (result.evaluation or {}).items()}
-    details |= {f"trainer_{name}": value for name, value in (result.trainer or {}).items()}
-    for stage, memory in result.memory.items():
-        details |= {f"{stage}_{name}_bytes": value for name, value in memory}
-    details |= {
-        "parameters": result.parameters,
-        "trainable_parameters": result.trainable_parameters,
-        "samples_per_epoch": result.samples_per_epoch,
-        "passes": result.observed.passes,
-        "timed_steps": len(result.steps.time_s) or None,
-    }
-    if metrics.samples_per_s and metrics.step_time_s:
-        held = round(metrics.samples_per_s * metrics.step_time_s, 3)
-        details["global_batch"] = result.observed.global_batch or held
-    if (
-        metrics.warmup_overhead_s is None
-        and metrics.step_time_s
-        and (warmup := result.steps.warmup_time_s)
-    ):
-        details["warmup_overhead_s"] = max(0, sum(warmup) - len(warmup) * metrics.step_time_s)
-    details |= {f"checkpoint_{name}": value for name, value in result.checkpoint or ()}
-    details |= {f"left_out_{name}_s": value for name, value in result.left_out_s.items()}
-    if metrics.energy_j and metrics.window_s:
-        details["power_w"] = metrics.energy_j / metrics.window_s
-    if metrics.step_time_s:
-        delay_s = result.straggler.delay_s if result.straggler else 0.0
-        details["straggler_share"] = delay_s / metrics.step_time_s
-    return {
-        key: float(value)
-        for key, value in details.items()
-        if isinstance(value, int | float) and math.isfinite(value)
-    }
-
-
-def _redacted(finding: Finding, result: Result) -> Finding:
-    message = redact_text(finding.message, {"workload": result.asked.workload})
-    return Finding(check=finding.check, message=message)
+def redacted(finding: Finding, settings: dict[str, Any]) -> Finding:
+    """Without the credentials that are among `settings`."""
+    message, remedy = (redact_text(text, settings) for text in (finding.message, finding.remedy))
+    return replace(finding, message=message, remedy=remedy)
 
 
 def _straggler(result: Result) -> list[Finding]:

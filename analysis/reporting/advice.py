@@ -2,55 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 
-from hpcbench.analysis.budget import SizeEstimate, billing_of
+from hpcbench.analysis.budget import Cost, billing_of
+from hpcbench.analysis.caveats import FAR_FORECAST
 from hpcbench.analysis.comparison import Comparison
 from hpcbench.analysis.forecasting import Forecast
 from hpcbench.analysis.forecasting.next_runs import NextRun
+from hpcbench.analysis.forecasting.speed import Speed
 from hpcbench.analysis.formatting import about, duration, factor, percent_span, rounded_up
-from hpcbench.analysis.points import SLOW_NETWORK
 from hpcbench.analysis.recommendation import (
     NEAR_BEST,
     Candidate,
-    cluster_of,
     cost_ratio,
     curve,
-    on_slow_network,
 )
 from hpcbench.analysis.reporting import describing
 from hpcbench.analysis.series import Family, Series, grouped
 from hpcbench.analysis.study import Study, variant_curves
-from hpcbench.text import capital, counted, listing, one_line, percent, whole
+from hpcbench.text import capital, counted, listing, percent
 
-_MOST_ALERTS = 2
-_NOTABLE_STARTUP = 0.005
-"""The share of a run from which its start-up is worth a mention."""
+_NOTABLE_SHARE = 0.005
+"""The share of a run from which an overhead is worth a mention."""
 _FORECASTS = {
     "network": "Those from the network add the measured compute to the gradient exchange that it "
     "cannot hide, at the measured bandwidth.",
     "fit": "Those from a fit continue the curve of the measured sizes.",
 }
-
-
-def network_alerts(study: Study) -> list[str]:
-    """What a summary opens with if any series ran over a slow network, the headline's first."""
-    every = dict.fromkeys([study.headline, *study.series])
-    alerts = grouped((series for series in every if network_alert(series)), network_alert)
-    return [
-        f"{text}" if study.headline in members else f"For {members[0].short_label}: {text}"
-        for text, members in list(alerts.items())[:_MOST_ALERTS]
-    ]
-
-
-def network_alert(series: Series) -> str | None:
-    slow = [point for point in series.points if on_slow_network(point)]
-    if not slow:
-        return None
-    found = (w for each in slow[-1].measurements for w in each.warnings if w.check == SLOW_NETWORK)
-    sizes = f"{listing(whole(point.size) for point in slow)} {series.setup.unit}"
-    return (
-        f"Slow network on {sizes}: {one_line(next(found).message).rstrip('.')}. These timings show "
-        "the cluster's set-up, not how the code scales. Fix it and measure them again."
-    )
 
 
 def recommendations(study: Study, series: Series) -> list[str]:
@@ -68,7 +44,7 @@ def size_advice(series: Series, lead_in: str = "Run on") -> str:
     if chosen is None:
         if choice.limit == "slow-network":
             return "No size is recommended until the network is fixed."
-        return f"No size is recommended. {too_efficient(series)}"
+        return f"No size is recommended. {_too_efficient(series)}"
     size = series.sized(chosen.point.size)
     if len(series.points) == 1:
         return f"With {size} as the only size measured, none can be recommended over another."
@@ -87,7 +63,7 @@ def size_advice(series: Series, lead_in: str = "Run on") -> str:
     return " ".join(filter(None, [f"{lead_in} {size}.", reason, _billing_note(series)]))
 
 
-def too_efficient(series: Series) -> str:
+def _too_efficient(series: Series) -> str:
     odd = max(series.points, key=lambda point: point.efficiency)
     return (
         f"An efficiency of {odd.efficiency:.0%} on {series.sized(odd.size)} is too high to be "
@@ -131,20 +107,18 @@ def cores_advice(family: Family) -> str | None:
         return None
     place = members.index(lead)
     sentences = [f"Use {lead.cores}."]
-    for other in (*members[:place][-1:], *members[place + 1 :][-1:]):
-        time, bill = (
-            cost_ratio(curve(other.points, cluster), curve(lead.points, cluster))
-            for cluster in (None, cluster_of(lead.points))
-        )
-        if time and bill:
-            dearer = f", and is billed {bill - 1:.0%} more" if bill > max(1, 1.001 * time) else ""
-            fewer = (
-                ", but was measured at fewer sizes"
-                if len(other.points) < len(lead.points) and bill * (1 - NEAR_BEST) < 1
-                else ""
-            )
-            cores = other.setup.cpus_per_gpu
-            sentences.append(f"With {cores}, the code is {_speed_change(time)}{dearer}{fewer}.")
+    next_fewer, most = members[:place][-1:], members[place + 1 :][-1:]
+    for other in (*next_fewer, *most):
+        time = cost_ratio(curve(other.points), curve(lead.points))
+        bill = cost_ratio(curve(other.points, lead.machine), curve(lead.points, lead.machine))
+        if not (time and bill):
+            continue
+        sentence = f"With {other.setup.cpus_per_gpu}, the code is {_speed_change(time)}"
+        if bill > max(1, 1.001 * time):
+            sentence += f", and is billed {bill - 1:.0%} more"
+        if len(other.points) < len(lead.points) and bill * (1 - NEAR_BEST) < 1:
+            sentence += ", but was measured at fewer sizes"
+        sentences.append(f"{sentence}.")
     return " ".join(sentences)
 
 
@@ -177,7 +151,7 @@ def _plan_advice(study: Study) -> str | None:
     if plan is None or (series.choice.chosen and plan.size == series.recommended.size):
         return None
     basis = "" if plan.basis == "measured" else f" Its speed is {plan.basis}, not measured."
-    if far := describing.far_forecast(series, plan):
+    for far in study.findings_of(FAR_FORECAST):
         basis = f" {far}"
     return f"The plan is for {series.sized(plan.size)}, as asked.{basis}"
 
@@ -187,25 +161,45 @@ def request_advice(study: Study, lead_in: str = "Request") -> list[str]:
     series, budget, cost = study.headline, study.request, study.chosen_cost(study.headline)
     if budget is None or cost is None:
         return []
-    amount, unit = cost.request, cost.request_unit
-    billing, cluster = billing_of(series), cluster_of(series.points)
-    amounts = {"GPU-hours": cost.gpu_hours, "node-hours": cost.node_hours}
-    amounts |= {} if billing else {"core-hours": cost.core_hours}
-    said = (unit, billing and billing.unit)
-    others = [f"{rounded_up(v)} {name}" for name, v in amounts.items() if v and name not in said]
-    if billing and cost.billed and billing.unit.lower() != unit.lower():
-        others.append(f"billed as {rounded_up(cost.billed)} {billing.unit}")
-    also = f" ({', '.join(others)})" if others else ""
-    run = f"One run of {budget.describe(series)} takes "
-    run += f"{duration(cost.wall_hours + cost.startup_hours)} on {series.sized(cost.size)}"
-    if cost.jobs_per_run > 1 and cluster and cluster.max_time:
-        limit = duration(cluster.max_time.total_seconds() / 3600)
-        run += f", as {cost.jobs_per_run:,} jobs of up to {limit} that restart from checkpoints"
-    if cost.startup_hours > _NOTABLE_STARTUP * cost.wall_hours:
-        run += f", including {duration(cost.startup_hours)} of start-up"
+    run = f"One run of {budget.describe(series)} takes {_run_time(series, cost)}"
     if cost.energy_kwh:
         run += f". Over the whole request, the GPUs will use about {about(cost.energy_kwh)} kWh"
-    return [f"{run}.", f"{lead_in} {rounded_up(amount)} {unit}{also} for {budget.terms}."]
+    amount = f"{rounded_up(cost.request)} {cost.request_unit}"
+    if others := _in_other_units(series, cost):
+        amount += f" ({', '.join(others)})"
+    return [f"{run}.", f"{lead_in} {amount} for {budget.terms}."]
+
+
+def _run_time(series: Series, cost: Cost) -> str:
+    text = f"{duration(cost.run_hours)} on {series.sized(cost.size)}"
+    if cost.jobs_per_run > 1 and series.machine.limit_hours:
+        limit = duration(series.machine.limit_hours)
+        text += f", as {cost.jobs_per_run:,} jobs of up to {limit} that restart from checkpoints"
+    overheads = {
+        "start-up": cost.startup_hours,
+        "saving checkpoints": cost.checkpoint_hours,
+        "work lost to failures": cost.lost_hours,
+    }
+    notable = [
+        f"{duration(hours)} of {name}"
+        for name, hours in overheads.items()
+        if hours > _NOTABLE_SHARE * cost.wall_hours
+    ]
+    return f"{text}, including {listing(notable)}" if notable else text
+
+
+def _in_other_units(series: Series, cost: Cost) -> list[str]:
+    billing = billing_of(series)
+    amounts = {"GPU-hours": cost.gpu_hours, "node-hours": cost.node_hours}
+    if billing:
+        amounts.pop(billing.unit, None)
+    else:
+        amounts["core-hours"] = cost.core_hours
+    amounts.pop(cost.request_unit, None)
+    others = [f"{rounded_up(amount)} {name}" for name, amount in amounts.items() if amount]
+    if billing and cost.billed and billing.unit.lower() != cost.request_unit.lower():
+        others.append(f"billed as {rounded_up(cost.billed)} {billing.unit}")
+    return others
 
 
 def paragraph(study: Study) -> str:
@@ -234,7 +228,7 @@ def _what_was_measured(series: Series) -> str:
     if fewest < most:
         times = "once or twice" if most == 2 else f"{fewest} to {most} times"
     subject = f"{describing.subject(series)} on {describing.sizes(series)}"
-    is_counted = most > 1 or series.setup.timing != "table"  # A table's row may be a mean.
+    is_counted = most > 1 or not series.setup.method.is_table
     if len(repeats) == 1:
         return f"We timed {subject}, {times}." if is_counted else f"We timed {subject}."
     scaling = " ".join(filter(None, [series.setup.scaling, "scaling"]))
@@ -244,16 +238,16 @@ def _what_was_measured(series: Series) -> str:
     return f"We measured the {scaling} of {subject}, {how}."
 
 
-def _at_plan(series: Series, plan: SizeEstimate) -> str:
+def _at_plan(series: Series, plan: Speed) -> str:
     place = f"on {series.sized(plan.size)}" + (f" with {series.cores}" if series.cores else "")
-    value, unit = describing.speed(series, plan)
+    value, unit = describing.speed(plan)
     verb = "reach" if series.setup.rate else "take"
     if plan.basis == "measured":
         claim = f"{capital(place)} it {'reaches' if series.setup.rate else 'takes'}"
     else:
         claim = f"We plan to run {place}, which we did not measure. It is {plan.basis} to {verb}"
     gain = ""
-    reference, efficiency, bounds = describing.efficiency(series, plan)
+    reference, efficiency, bounds = describing.efficiency(plan)
     if plan.size != reference.size:
         kind = "95% interval" if plan.basis == "measured" else "range"
         gain = (

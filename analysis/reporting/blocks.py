@@ -41,9 +41,8 @@ class ReportDocument:
         if any(sentences):
             self.add("text", text=" ".join(filter(None, sentences)))
 
-    def alert(self, text: str | None) -> None:
-        if text:
-            self.add("alert", text=text)
+    def alert(self, text: str) -> None:
+        self.add("alert", text=text)
 
     def bullets(self, items: Sequence[str | None]) -> None:
         if any(items):

@@ -51,6 +51,11 @@ _CHECKPOINT = [
     scaled("checkpoint_save_s", "Save (s)"),
     scaled("checkpoint_load_s", "Load (s)"),
 ]
+_MEMORY = [
+    Field(f"{stage}_{place}_peak_bytes", f"{capital(place)}: {label.lower()}", _gibibytes)
+    for place in ("device", "host")
+    for stage, label in _STAGES.items()
+]
 _LATENCY = [scaled(f"latency_{name}_s", f"{name} (ms)", 1e-3) for name in ("p50", "p90", "p99")]
 
 
@@ -59,9 +64,9 @@ def add_details(document: ReportDocument, study: Study) -> None:
     document.section("Where time and memory go")
     if len(study.leads) > MOST_SERIES:
         document.text(f"This section covers {MOST_SERIES} set-ups; `analyze --json` has them all.")
-    if any(point.time_s and "data_wait_s" in point.details for point in headline.points):
+    if charts.points_with_phases(headline):
         caption = f"The phases of a step{describing.of_series(headline.short_label)}."
-        if any("comm_share" in point.details for point in headline.points[1:]):
+        if any(point.metrics.comm_share is not None for point in headline.points[1:]):
             caption += " Communication is part of the backward pass, and is shown beside it."
         document.figure("breakdown", charts.breakdown(headline), caption)
     for name, fields, caption in (
@@ -79,7 +84,7 @@ def add_details(document: ReportDocument, study: Study) -> None:
         ),
         (
             "memory",
-            _memory_fields(leads),
+            _MEMORY,
             "Peak memory of the worst rank in each stage, in GiB. Host memory is the resident set.",
         ),
         ("latency", _LATENCY, "Latency of one batch: the mean of each repeat's percentiles."),
@@ -92,23 +97,13 @@ def add_details(document: ReportDocument, study: Study) -> None:
     document.table("operators", _operators(leads), caption, wrap=True)
 
 
-def _memory_fields(members: Sequence[Series]) -> list[Field]:
-    measured = {key for series in members for point in series.points for key in point.details}
-    return [
-        Field(key, f"{capital(place)}: {label.lower()}", _gibibytes)
-        for place in ("device", "host")
-        for stage, label in _STAGES.items()
-        if (key := f"{stage}_{place}_peak_bytes") in measured
-    ]
-
-
 def _evaluation_fields(members: Sequence[Series]) -> list[Field]:
     """Whatever scores the task reports, and then the pass's size and speed."""
-    keys = (key for series in members for point in series.points for key in point.details)
+    names = [name for s in members for point in s.points for name in point.metrics.evaluation]
     scores = [
-        Field(key, capital(one_line(key.removeprefix("eval_").replace("_", " "), 30)))
-        for key in dict.fromkeys(keys)
-        if key.startswith("eval_") and not key.endswith(("_bytes", "_s", "_samples"))
+        Field(f"eval_{name}", capital(one_line(name.replace("_", " "), 30)))
+        for name in dict.fromkeys(names)
+        if name.rpartition("_")[2] not in ("bytes", "s", "samples")
     ]
     size, speed = Field("eval_samples", "Samples", whole), Field("eval_samples_per_s", "samples/s")
     return [*scores, size, speed]

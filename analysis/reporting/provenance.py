@@ -17,18 +17,6 @@ from hpcbench.redaction import redact, redact_script, redact_text
 from hpcbench.store.folder import Campaign
 from hpcbench.text import counted, listing, one_line
 
-_TIMINGS = {
-    "recorder": "A step is one optimizer step (in inference, one batch) with its wait for data, "
-    "timed inside the program after a warm-up. Throughput is the work of all ranks over the "
-    "slowest rank's timed window. Tokens exclude padding; in an unchanged script that passes no "
-    "attention mask, they may include it.",
-    "wall": "A wall-clock time runs from the program's start to its exit.",
-    "output": "A program's own figure is read from its output, as the spec's `output` says.",
-    "legacy": "Logs of the hand-written benchmark give Trainer's train_runtime and "
-    "train_samples_per_second.",
-    "trainer": "Trainer's results give its train_runtime and train_samples_per_second.",
-    "table": "A table's rows of equal size and settings count as repeats of one point.",
-}
 _STATISTICS = (
     "Repeats are averaged as time per unit of work. Speed-up is the throughput over the "
     "baseline's, and efficiency is the speed-up over the ratio of the sizes."
@@ -49,7 +37,7 @@ def add_provenance(document: ReportDocument, study: Study) -> None:
     every, inputs = study.series, study.inputs
     document.section("Method and provenance")
     document.text(
-        *dict.fromkeys(_TIMINGS[series.setup.timing] for series in every),
+        *dict.fromkeys(series.setup.method.description for series in every),
         _STATISTICS,
         _FROM_TIMES if any(series.setup.rate is None for series in every) else None,
         _INTERVALS if any(p.efficiency_ci for s in every for p in s.points[1:]) else None,
@@ -62,15 +50,7 @@ def add_provenance(document: ReportDocument, study: Study) -> None:
     document.facts(list(_environment(inputs.measurements)))
     document.section("Settings", 2)
     _add_settings(document, study.headline)
-    campaigns = {e.campaign.folder: e.campaign for e in inputs.measurements if e.campaign}
-    for campaign in list(campaigns.values())[:_MOST_CAMPAIGNS]:
-        own = [s for s in every if any(e.campaign is campaign for e in s.measurements)]
-        shared = [part for part in own[0].qualifiers if all(part in s.qualifiers for s in own)]
-        whose = f" of {', '.join([campaign.spec.name, *shared])}"
-        document.section(f"Spec{whose if len(campaigns) > 1 else ''}", 2)
-        document.code(_spec_text(campaign))
-    if (more := len(campaigns) - _MOST_CAMPAIGNS) > 0:
-        document.text(f"The specs of {counted(more, 'more campaign')} are not shown.")
+    _add_specs(document, study)
     _add_batch_script(document, study.headline)
     document.section("Sources", 2)
     caption, rows = "Where each measurement comes from.", _origins(every)
@@ -126,6 +106,18 @@ def _add_settings(document: ReportDocument, series: Series) -> None:
         document.add("settings", items=settings)
 
 
+def _add_specs(document: ReportDocument, study: Study) -> None:
+    campaigns = {e.campaign.folder: e.campaign for e in study.inputs.measurements if e.campaign}
+    for campaign in list(campaigns.values())[:_MOST_CAMPAIGNS]:
+        own = [s for s in study.series if any(e.campaign is campaign for e in s.measurements)]
+        shared = [part for part in own[0].qualifiers if all(part in s.qualifiers for s in own)]
+        whose = f" of {', '.join([campaign.spec.name, *shared])}"
+        document.section(f"Spec{whose if len(campaigns) > 1 else ''}", 2)
+        document.code(_spec_text(campaign))
+    if (more := len(campaigns) - _MOST_CAMPAIGNS) > 0:
+        document.text(f"The specs of {counted(more, 'more campaign')} are not shown.")
+
+
 def _spec_text(campaign: Campaign) -> str:
     """The spec as YAML, without the keys that have their default."""
     yaml, stream = YAML(typ="safe", pure=True), io.StringIO()
@@ -157,7 +149,7 @@ def _origins(every: Sequence[Series]) -> list[TableRow]:
             for point in series.points
         }
         sizes = [f"{series.sized(size)}: {', '.join(each)}" for size, each in names.items() if each]
-        if series.setup.timing == "table":
+        if series.setup.method.is_table:
             sizes = [series.baseline.measurements[0].source.rpartition(":")[0]]
         if sizes:
             rows.append({"series": series.short_label or None, "origins": "; ".join(sizes)})
@@ -165,7 +157,7 @@ def _origins(every: Sequence[Series]) -> list[TableRow]:
 
 
 def _warnings(measurements: Sequence[Repeat]) -> list[TableRow]:
-    found = [(each.source, one_line(w.message)) for each in measurements for w in each.warnings]
+    found = [(each.source, one_line(str(w))) for each in measurements for w in each.warnings]
     return [
         {"source": sources([source for source, _ in pairs]), "message": message}
         for message, pairs in grouped(found, lambda pair: pair[1]).items()

@@ -1,8 +1,8 @@
 """What a report says, section by section. A section with no data is left out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from hpcbench.analysis.budget import Budget, billing_of, costs
+from hpcbench.analysis.budget import Budget, Cost, billing_of, cost_of, unit_estimates
 from hpcbench.analysis.comparison import Comparison
 from hpcbench.analysis.forecasting.next_runs import next_runs
 from hpcbench.analysis.reporting import advice, describing, tables
@@ -52,36 +52,53 @@ def _add_scaling(
 ) -> None:
     name = heading.lower().replace(" ", "-")
     leads = [series for series in study.leads if series in members]
-    everything = list(_together(members))
-    drawn = everything if len(everything) <= MOST_FIGURES else list(_together(leads))
-    for lines in drawn[:MOST_FIGURES]:
-        labels = {series.short_family_label for series in lines}
-        subject = describing.of_series(labels.pop() if len(labels) == 1 else "")
-        absolute = len(lines) > 1  # By speed-up, the series with the slowest baseline is on top.
-        left = "Speed-up" if not absolute else "Throughput" if lines[0].setup.rate else "Time"
-        caption = f"{left} (left) and parallel efficiency (right){subject}."
-        if tops := [p.efficiency_ci[1] for s in lines for p in s.points[1:] if p.efficiency_ci]:
-            cut = "; the widest run past the frame" if max(tops) > charts.TALLEST_BAR else ""
-            caption += f" Bars are 95% intervals across repeats{cut}."
-        document.figure(name, charts.scaling(_labels(lines), absolute=absolute), caption)
-    shown = {series for lines in drawn[:MOST_FIGURES] for series in lines}
-    _note(
-        document,
-        "Not drawn",
-        [s.short_label for s in members if len(s.points) > 1 and s not in shown],
-    )
+    _add_scaling_figures(document, name, members, leads)
     if sum(len(series.points) for series in members) > MOST_ROWS:  # Leading series go first.
         members = list(dict.fromkeys([*leads, *members]))
-    alike = grouped(members, lambda s: (s.setup.unit, s.setup.rate, s.setup.timing == "recorder"))
+    alike = grouped(members, lambda s: (s.setup.unit, s.setup.rate, s.setup.method.time_heading))
     for group in alike.values():
-        caption = "The speed that was measured."
-        if curves := [series for series in group if len(series.points) > 1]:
-            caption = f"{heading}. “Per doubling” is the gain over the previous size; 2 is ideal."
-        if any(series.choice.by_nodes for series in curves):
-            caption += " “Per node” is the efficiency when nodes are billed whole."
-        if any(series.choice.chosen for series in curves):
-            caption += " The recommended size is in bold."
-        document.table(name, tables.scaling_table(group), f"{caption} {tables.flag_key(group)}")
+        document.table(name, tables.scaling_table(group), _table_caption(heading, group))
+
+
+def _add_scaling_figures(
+    document: ReportDocument, name: str, members: Sequence[Series], leads: Sequence[Series]
+) -> None:
+    figures = list(_together(members))
+    if len(figures) > MOST_FIGURES:
+        figures = list(_together(leads))[:MOST_FIGURES]
+    for lines in figures:
+        absolute = len(lines) > 1  # By speed-up, the series with the slowest baseline is on top.
+        figure = charts.scaling(_labels(lines), absolute=absolute)
+        document.figure(name, figure, _figure_caption(lines, absolute))
+    drawn = {series for lines in figures for series in lines}
+    left_out = [series for series in members if len(series.points) > 1 and series not in drawn]
+    _note(document, "Not drawn", [series.short_label for series in left_out])
+
+
+def _figure_caption(lines: Sequence[Series], absolute: bool) -> str:
+    labels = {series.short_family_label for series in lines}
+    subject = describing.of_series(labels.pop() if len(labels) == 1 else "")
+    left = "Speed-up"
+    if absolute:
+        left = "Throughput" if lines[0].setup.rate else "Time"
+    caption = f"{left} (left) and parallel efficiency (right){subject}."
+    tops = [p.efficiency_ci[1] for series in lines for p in series.points[1:] if p.efficiency_ci]
+    if tops:
+        cut = "; the widest run past the frame" if max(tops) > charts.TALLEST_BAR else ""
+        caption += f" Bars are 95% intervals across repeats{cut}."
+    return caption
+
+
+def _table_caption(heading: str, members: Sequence[Series]) -> str:
+    curves = [series for series in members if len(series.points) > 1]
+    caption = "The speed that was measured."
+    if curves:
+        caption = f"{heading}. “Per doubling” is the gain over the previous size; 2 is ideal."
+    if any(series.choice.by_nodes for series in curves):
+        caption += " “Per node” is the efficiency when nodes are billed whole."
+    if any(series.choice.chosen for series in curves):
+        caption += " The recommended size is in bold."
+    return f"{caption} {tables.flag_key(members)}"
 
 
 def _note(document: ReportDocument, what: str, labels: Sequence[str]) -> None:
@@ -137,49 +154,61 @@ def _add_cores(document: ReportDocument, study: Study) -> None:
 
 
 def _add_outlook(document: ReportDocument, study: Study) -> None:
-    series = study.headline
-    budget = study.request or _unit_budget(series)
+    budget = study.request or _unit_budget(study.headline)
     forecasts = [ahead for lead in study.leads for ahead in lead.forecast]
-    parts = [forecasts and "forecast", budget and ("budget" if study.request else "cost")]
-    document.section(" and ".join(part for part in parts if isinstance(part, str)).capitalize())
+    topics = ["forecast"] if forecasts else []
+    if budget:
+        topics.append("budget" if study.request else "cost")
+    document.section(" and ".join(topics).capitalize())
     document.text(*advice.forecast_method(forecasts))
     document.table("forecast", tables.forecast_table(study.leads), "Forecast, not measured.")
-    if budget is None:
-        return
+    if budget:
+        _add_budget(document, study, budget)
+
+
+def _add_budget(document: ReportDocument, study: Study, budget: Budget) -> None:
+    series, work = study.headline, budget.describe(study.headline)
     if study.request:
-        budgets = {lead: study.costs[lead] for lead in study.leads if lead in study.costs}
-        caption = f"The budget for {budget.terms}. Each run is {budget.describe(series)}."
+        budgets = {lead: study.costs(lead) for lead in study.leads if lead in study.estimates}
+        caption = f"The budget for {budget.terms}. Each run is {work}."
     else:
-        budgets = {series: costs(series, budget, study.gpus, study.unit, steady=True)}
-        caption = f"The cost of {budget.describe(series)}, with no start-up and no margin."
-    budgets = {lead: study.as_requested(lead, rows) for lead, rows in budgets.items()}
-    if series.forecast:
-        subject = f"The time (left) and the cost (right) of {budget.describe(series)} at each size"
+        estimates = unit_estimates(series, budget, study.gpus)
+        budgets = {series: [cost_of(each, 0, study.unit, as_billed=True) for each in estimates]}
+        caption = f"The cost of {work}, with no start-up and no margin."
+    if any(cost.size > series.points[-1].size for cost in budgets[series]) and series.forecast:
+        subject = f"The time (left) and the cost (right) of {work} at each size"
         figure = charts.time_and_cost(series, budgets[series])
         document.figure("forecast", figure, f"{subject}{describing.of_series(series.short_label)}.")
+    _add_budget_tables(document, study, budgets, caption)
+    lacking = [lead.short_label for lead in study.leads if lead not in budgets]
+    if study.request and lacking:
+        document.text(f"No budget, since they count other work: {'; '.join(lacking[:8])}.")
+
+
+def _add_budget_tables(
+    document: ReportDocument, study: Study, budgets: Mapping[Series, Sequence[Cost]], caption: str
+) -> None:
     rows = [(lead, cost) for lead, each in budgets.items() for cost in each]
     if any(cost.request_range for _, cost in rows):
         caption += " A range is the 95% interval, or a forecast's band."
     if any(cost.nodes == 1 and cost.size < (lead.per_node or 0) for lead, cost in rows):
         caption += " Node-hours count a partly used node as a whole one."
+    if any(cost.lost_hours for _, cost in rows):
+        caption += " “Saves, lost” is a run's checkpoints, and its work lost to failures."
     for alike in grouped(budgets, lambda s: (s.setup.unit, billing_of(s))).values():
-        chosen = {s: plan.size for s in alike if (plan := study.planned(s))}
-        table = tables.budget_table({s: budgets[s] for s in alike}, chosen)
+        chosen = {series: plan.size for series in alike if (plan := study.planned(series))}
+        table = tables.budget_table({series: budgets[series] for series in alike}, chosen)
         document.table("budget", table, caption)
-    if lacking := [
-        lead.short_label for lead in study.leads if study.request and lead not in budgets
-    ]:
-        document.text(f"No budget, since they count other work: {'; '.join(lacking[:8])}.")
 
 
 def _unit_budget(series: Series) -> Budget | None:
     """Without a request, a round amount of work that the reader can scale."""
     rate = series.setup.rate
-    if all(point.details.get("tokens_per_s") for point in series.points):
+    if series.counts_tokens:
         return Budget(tokens=1e9, margin=0)
     if rate and rate.work:
         return Budget(work={"tokens": 1e9, "samples": 1e6}.get(rate.work, 1000), margin=0)
-    return None if rate or series.setup.timing == "recorder" else Budget(margin=0)
+    return None if rate or series.setup.method.time_is_step else Budget(margin=0)
 
 
 def comparison_document(comparison: Comparison) -> ReportDocument:

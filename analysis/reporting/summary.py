@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
+from hpcbench.analysis.budget import Cost
+from hpcbench.analysis.caveats import BUILT_IN
 from hpcbench.analysis.formatting import about, duration, factor, percent_span
-from hpcbench.analysis.recommendation import cluster_of
+from hpcbench.analysis.points import SLOW_NETWORK
 from hpcbench.analysis.reporting import advice, describing
 from hpcbench.analysis.reporting.blocks import ReportDocument
-from hpcbench.analysis.reporting.tables import Field, Group, Table, text
+from hpcbench.analysis.reporting.tables import Field, Group, Table, TableRow, text
+from hpcbench.analysis.series import Series
 from hpcbench.analysis.study import Study
 from hpcbench.text import capital, counted, listing, one_line, percent
 
@@ -16,9 +19,8 @@ def title_page(study: Study) -> ReportDocument:
     devices = {dict(each.setup.traits).get("device name") for each in study.series}
     days = sorted({each.finished[:10] for each in measurements if each.finished})
     names = "”, “".join(dict.fromkeys(each.name for each in study.series))
-    cluster = cluster_of(series.points)
     facts = [
-        cluster.machine if cluster else None,
+        series.machine.name,
         listing(sorted(filter(None, devices)), 3),
         f"{counted(len(measurements), 'measurement')} from “{one_line(names, 120)}”",
         " to ".join(dict.fromkeys([days[0], days[-1]])) if days else "",
@@ -35,8 +37,8 @@ def title_page(study: Study) -> ReportDocument:
 def add_summary(document: ReportDocument, study: Study) -> None:
     series = study.headline
     document.section("Summary")
-    for alert in advice.network_alerts(study):
-        document.alert(alert)
+    for alert in study.findings_of(SLOW_NETWORK):
+        document.alert(str(alert))
     if tiles := list(_tiles(study)):
         document.add("tiles", tiles=tiles)
     if len(study.leads) > len(study.variants):
@@ -46,7 +48,8 @@ def add_summary(document: ReportDocument, study: Study) -> None:
     document.add("label", text="For the proposal")
     run, request = advice.request_advice(study, "We request") or ("", "")
     document.add("quote", text=f"{advice.paragraph(study)} {run}".strip(), strong=request)
-    document.alert(describing.whose_speed(series) if request else None)
+    for alert in study.findings_of(BUILT_IN):
+        document.alert(str(alert))
     caveats = list(study.caveats)
     if excluded := len(study.inputs.excluded):
         are = "is" if excluded == 1 else "are"
@@ -64,38 +67,24 @@ def _tiles(study: Study) -> Iterator[tuple[str, str, str]]:
     kind = "Planned" if study.gpus else "Recommended" if len(series.points) > 1 else "Measured"
     nodes = counted(plan.nodes, "node") if plan.nodes and series.setup.unit != "nodes" else None
     yield f"{kind} size", series.sized(plan.size), ", ".join(filter(None, [nodes, series.cores]))
-    value, unit = describing.speed(series, plan)
+    value, unit = describing.speed(plan)
     basis = "" if plan.basis == "measured" else f", {plan.basis}"
     yield "Throughput" if series.setup.rate else "Time", about(value), unit + basis
-    reference, efficiency, bounds = describing.efficiency(series, plan)
+    reference, efficiency, bounds = describing.efficiency(plan)
     if plan.size != reference.size:
         note = f"95% interval {percent_span(bounds)}" if bounds and not basis else basis[2:]
         yield f"Efficiency against {series.sized(reference.size)}", percent(efficiency), note
     if cost := study.chosen_cost(series):
         jobs = f"in {counted(cost.jobs_per_run, 'job')}" if cost.jobs_per_run > 1 else ""
-        yield "Time for one run", duration(cost.wall_hours + cost.startup_hours), jobs
+        yield "Time for one run", duration(cost.run_hours), jobs
 
 
 def add_set_ups(document: ReportDocument, study: Study) -> None:
     """Every set-up beside the others, in absolute speed."""
     if len(study.leads) == 1:
         return
-    rows, own = [], study.chosen_cost(study.headline)
-    for series in study.leads:
-        plan, cost = study.planned(series), study.chosen_cost(series)
-        speed = plan and describing.speed(series, plan)
-        is_alike = cost and own and cost.request_unit == own.request_unit
-        efficiency = plan and len(series.points) > 1 and describing.efficiency(series, plan)[1]
-        rows.append(
-            {
-                "label": series.short_label,
-                "recommended_size": series.sized(plan.size) if plan else "none",
-                "speed": speed and f"{about(speed[0])} {speed[1]}",
-                "efficiency": efficiency or None,
-                "relative_cost": cost.request / own.request if is_alike and cost and own else None,
-                "recommended": series is study.headline,
-            }
-        )
+    own = study.chosen_cost(study.headline)
+    rows = [_set_up(study, series, own) for series in study.leads]
     fields = [
         text("label", "Set-up"),
         Field("recommended_size", "Size"),
@@ -107,3 +96,21 @@ def add_set_ups(document: ReportDocument, study: Study) -> None:
     size = "planned" if study.gpus else "recommended"
     caption = f"Each set-up at its {size} size. The summary describes the one in bold."
     document.table("recommendations", Table.of(fields, [Group("", rows)]), caption, wrap=True)
+
+
+def _set_up(study: Study, series: Series, headline_cost: Cost | None) -> TableRow:
+    row: dict[str, object] = {
+        "label": series.short_label,
+        "recommended_size": "none",
+        "recommended": series is study.headline,
+    }
+    plan, cost = study.planned(series), study.chosen_cost(series)
+    if plan:
+        value, unit = describing.speed(plan)
+        row["recommended_size"] = series.sized(plan.size)
+        row["speed"] = f"{about(value)} {unit}"
+        if len(series.points) > 1:
+            _, row["efficiency"], _ = describing.efficiency(plan)
+    if cost and headline_cost and cost.request_unit == headline_cost.request_unit:
+        row["relative_cost"] = cost.request / headline_cost.request
+    return row

@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from hpcbench.analysis.budget import UNITS, Cost, billing_of, estimate_at
+from hpcbench.analysis.budget import UNITS, Cost, billing_of
 from hpcbench.analysis.comparison import Pair
+from hpcbench.analysis.forecasting.speed import speed_at
 from hpcbench.analysis.formatting import (
     MISSING,
     about,
@@ -96,7 +97,7 @@ def title_of(series: Series) -> str:
 
 def baseline_of(series: Series) -> str:
     """The baseline and its absolute speed, without which a speed-up says little."""
-    value, unit = describing.speed(series, estimate_at(series, series.baseline.size))
+    value, unit = describing.speed(speed_at(series, series.baseline.size))
     return f"Baseline: {about(value)} {unit} on {series.sized(series.baseline.size)}"
 
 
@@ -123,13 +124,13 @@ _SCALING = [
 def scaling_table(members: Sequence[Series]) -> Table:
     """Speed-up and efficiency, for series whose sizes, times and throughputs share their units."""
     setup, rate = members[0].setup, members[0].setup.rate
-    show = number if setup.timing == "table" else rounded  # A user's own figures stay whole.
+    show = number if setup.method.is_table else rounded  # A user's own figures stay whole.
     fields = [
         *([Field("nodes", "Nodes", whole)] if setup.unit != "nodes" else []),
         size_field(members[0]),
         *([Field("cores", "Cores", whole)] if setup.unit != "cores" else []),
         Field("repeats", "Repeats", whole),
-        Field("time_s", "Step (s)" if setup.timing == "recorder" else "Time (s)", show),
+        Field("time_s", setup.method.time_heading, show),
         *([Field("tokens_per_s", "tokens/s")] if rate and rate.work != "tokens" else []),
         Field("throughput", rate.label if rate else "", show),
         *(_SCALING if any(len(series.points) > 1 for series in members) else []),
@@ -200,9 +201,10 @@ def budget_table(budgets: Mapping[Series, Sequence[Cost]], chosen: Mapping[Serie
             asdict(cost)
             | {
                 "recommended": cost.size == chosen.get(each),
-                "basis": estimate_at(each, cost.size).basis,
+                "basis": speed_at(each, cost.size).basis,
                 "billed": None if is_billed else cost.billed,
                 "startup_hours": cost.startup_hours or None,
+                "checkpoint_and_lost_hours": cost.checkpoint_hours + cost.lost_hours or None,
                 "jobs_per_run": cost.jobs_per_run if costs[0].jobs_per_run > 1 else None,
             }
             for cost in costs
@@ -213,6 +215,7 @@ def budget_table(budgets: Mapping[Series, Sequence[Cost]], chosen: Mapping[Serie
         text("basis", "Basis"),
         scaled("wall_hours", "Hours per run"),
         scaled("startup_hours", "Start-up (min)", 1 / 60),
+        scaled("checkpoint_and_lost_hours", "Saves, lost (min)", 1 / 60),
         Field("jobs_per_run", "Jobs per run", whole),
         Field("request", f"Billed {unit}" if is_billed else capital(unit), up),
         Field("request_range", "Range", lambda bounds: "–".join(map(up, bounds))),

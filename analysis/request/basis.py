@@ -3,12 +3,10 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+from hpcbench.analysis.estimate import Item
 from hpcbench.analysis.formatting import about, duration, rounded_up
-from hpcbench.analysis.measurements import CPU_RANKS
-from hpcbench.analysis.recommendation import cluster_of
-from hpcbench.analysis.reporting import advice, describing
+from hpcbench.analysis.job_chain import advised_interval
 from hpcbench.analysis.request.costing import ExperimentCost, Proposal
-from hpcbench.analysis.request.job_chain import advised_interval
 from hpcbench.analysis.series import grouped
 from hpcbench.text import capital, counted, listing, short_number
 
@@ -21,9 +19,9 @@ def names(rows: Iterable[ExperimentCost], most: int = 6) -> str:
 
 def statement(proposal: Proposal) -> str:
     """The request, the same in other units, and its range."""
-    slurm, rows = proposal.machine.slurm, proposal.experiments
-    where = f" on {slurm.machine}" if slurm.machine else ""
-    runs = counted(sum(row.experiment.runs for row in rows), "run")
+    machine, rows = proposal.machine, proposal.experiments
+    where = f" on {machine.name}" if machine.name else ""
+    runs = counted(sum(row.runs for row in rows), "run")
     runs += f" in {len(rows)} experiments" if len(rows) > 1 else ""
     request = f"We request {rounded_up(proposal.request)} {proposal.unit}{where} for {runs}."
     return " ".join(filter(None, [request, _in_other_units(proposal), _range(proposal)]))
@@ -33,7 +31,7 @@ def _in_other_units(proposal: Proposal) -> str | None:
     held = {"GPU-hours": proposal.total("gpu_hours"), "node-hours": proposal.total("node_hours")}
     others = [f"{rounded_up(v)} {name}" for name, v in held.items() if v and name != proposal.unit]
     clauses = [f"use {' or '.join(others)}"] if others else []
-    billed, unit = proposal.total("billed"), proposal.machine.slurm.billing.unit
+    billed, unit = proposal.total("billed"), proposal.machine.billing.unit
     if billed and proposal.measure != "billed" and not math.isclose(billed, held.get(unit) or 0):
         clauses.append(f"are billed as {rounded_up(billed)} {unit}")
     return f"The jobs {', and '.join(clauses)}." if clauses else None
@@ -43,61 +41,37 @@ def _range(proposal: Proposal) -> str | None:
     if (bounds := proposal.request_range) is None:
         return "No speed was timed repeatedly, so we give no range." if proposal.timed else None
     low, high = map(about, bounds)
-    once = [row for row in proposal.timed if row.estimate and not row.estimate.slowdown_range]
+    once = [row for row in proposal.timed if row.speed and not row.speed.slowdown_range]
     return (
         f"The uncertainty of the speed puts our need between {low} and {high} {proposal.unit}"
         + (f"; that of {names(once)} is not known." if once else ".")
     )
 
 
-def alerts(proposal: Proposal) -> list[str]:
-    """What makes the hours doubtful, for the first page."""
-    found = [(text, row) for row in proposal.timed for text in _doubts(row) if text]
-    return [
-        text if len(rows) == len(proposal.timed) else f"For {names(rows)}: {text}"
-        for text, pairs in grouped(found, lambda pair: pair[0]).items()
-        for rows in [[row for _, row in pairs]]
-    ]
-
-
-def _doubts(row: ExperimentCost) -> Iterator[str | None]:
-    series = row.series
-    yield describing.far_forecast(series, row.estimate) if row.estimate else None
-    yield advice.network_alert(series)
-    if series.choice.limit == "implausible":
-        yield advice.too_efficient(series)
-    yield describing.whose_speed(series)
-    if series.setup.unit == CPU_RANKS:
-        yield "The speed was measured on CPU ranks, and does not carry over to accelerators."
-    if (campaign := series.baseline.measurements[0].campaign) and campaign.is_smoke:
-        yield "A smoke test runs too few steps for its speed to mean anything."
-
-
 def assumptions(proposal: Proposal) -> list[tuple[str, str]]:
     """For each item of the hours: its value, and whether it was measured or is assumed."""
     rows = proposal.timed
-    share = f"{100 * proposal.contingency.value:g}% of the experiments' sum"
-    contingency = ("Contingency", f"{share} (assumed)." if proposal.contingency.value else "None.")
+    share = f"{100 * proposal.contingency:g}% of the experiments' sum"
+    contingency = ("Contingency", f"{share} (assumed)." if proposal.contingency else "None.")
     if not rows:
         return [("Hours", "Our own estimates, not measured."), contingency]
     failures = _by_basis(rows, "failures", short_number, " in 1,000 node-days")
     if any(row.hours.lost for row in rows):
         failures += " Each loses half an interval and a restart."
-    items = {
-        "Speed": " ".join(_speed_basis(proposal)),
-        "Jobs": _jobs(proposal),
-        "Start-up": _by_basis(rows, "startup", duration, " a job, with compilation"),
-        "Checkpoint save": _by_basis(rows, "save", duration),
-        "Checkpoint load": any(row.inputs["load"].value for row in rows)
-        and _by_basis(rows, "load", duration),
-        "Checkpoint interval": _by_basis(rows, "every", duration) + _better_interval(rows),
-        "Failures": failures,
-    }
-    return [*((item, text) for item, text in items.items() if text), contingency]
+    items = [
+        ("Speed", " ".join(_speed_basis(proposal))),
+        ("Jobs", _jobs(proposal)),
+        ("Start-up", _by_basis(rows, "startup", duration, " a job, with compilation")),
+        ("Checkpoint save", _by_basis(rows, "save", duration)),
+    ]
+    if any(row.inputs["load"].value for row in rows):
+        items.append(("Checkpoint load", _by_basis(rows, "load", duration)))
+    interval = _by_basis(rows, "every", duration) + _better_interval(rows)
+    return [*items, ("Checkpoint interval", interval), ("Failures", failures), contingency]
 
 
 def _jobs(proposal: Proposal) -> str:
-    if not proposal.machine.slurm.max_time:
+    if not proposal.machine.limit_hours:
         return "No wall limit is assumed, so each run is one job."
     limit = f"The wall limit is {duration(proposal.machine.limit_hours)}"
     chains = [row.overheads for row in proposal.timed if row.overheads and row.jobs_per_run > 1]
@@ -116,17 +90,17 @@ def _better_interval(rows: Rows) -> str:
 
 def _speed_basis(proposal: Proposal) -> Iterator[str]:
     def basis(row: ExperimentCost) -> str:
-        assert row.estimate
-        if row.estimate.basis == "measured":
+        assert row.speed
+        if row.speed.basis == "measured":
             return "measured at the production size"
-        return f"{row.estimate.basis} from other sizes"
+        return f"{row.speed.basis} from other sizes"
 
     yield _for_each(grouped(proposal.timed, basis))
     for factor, rows in grouped(proposal.timed, lambda row: row.experiment.speed_factor).items():
         if factor:
             yield f"We assume {factor:g} times the benchmark's speed for {names(rows)}."
     if elsewhere := from_another_machine(proposal):
-        machine = proposal.machine.slurm.machine
+        machine = proposal.machine.name
         yield f"We assume that the benchmark's speed holds on {machine} for {names(elsewhere)}."
     if stated := [row for row in proposal.experiments if row.study is None]:
         yield f"The hours of {names(stated)} are our own estimate, with nothing added."
@@ -134,19 +108,23 @@ def _speed_basis(proposal: Proposal) -> Iterator[str]:
 
 def from_another_machine(proposal: Proposal) -> list[ExperimentCost]:
     """Those with no `speed_factor` whose campaign is not known to be from the target machine."""
-    machine = proposal.machine.slurm.machine
+    machine = proposal.machine.name
     return [
         row
         for row in proposal.timed
         if machine and row.experiment.speed_factor is None
-        if (cluster := cluster_of(row.series.points)) and cluster.machine != machine
+        if row.series.machine.is_cluster and row.series.machine.name != machine
     ]
 
 
-def _by_basis(rows: Rows, key: str, show: Callable[[float], str], suffix: str = "") -> str:
+def _by_basis(rows: Rows, key: Item, show: Callable[[float], str], suffix: str = "") -> str:
     words = {"stated": "assumed", "advised": "advised, as it costs least"}
     texts: dict[str, Rows] = {}
-    for basis, alike in grouped(rows, lambda row: words.get(b := row.inputs[key].basis, b)).items():
+
+    def basis_of(row: ExperimentCost) -> str:
+        return words.get(row.inputs[key].basis, row.inputs[key].basis)
+
+    for basis, alike in grouped(rows, basis_of).items():
         values = _between([row.inputs[key].value for row in alike], show)
         if basis == "unknown":
             texts["neither measured nor counted"] = alike

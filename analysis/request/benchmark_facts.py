@@ -2,46 +2,38 @@
 
 from collections.abc import Iterable, Sequence
 
+from hpcbench.analysis.caveats import of_windows
 from hpcbench.analysis.formatting import about
 from hpcbench.analysis.measurements import CPU_RANKS, distinct_values
-from hpcbench.analysis.recommendation import cluster_of
 from hpcbench.analysis.reporting import describing
 from hpcbench.analysis.request.costing import ExperimentCost, Proposal
 from hpcbench.analysis.series import Series
-from hpcbench.analysis.study import window_caveat
 from hpcbench.text import capital, counted, listing, one_line, short_number, whole
 
-_TIMED = {
-    "recorder": "Steps were timed after a warm-up, with their wait for data.",
-    "wall": "Wall-clock times include the program's start-up and I/O.",
-    "output": "Printed figures are the program's own.",
-    "table": "Figures from a table are taken as given.",
-    "legacy": "Figures from other scripts' logs are unverified.",
-    "trainer": "Figures from other scripts' logs are unverified.",
-}
 _SOFTWARE = ("torch", "transformers", "cuda", "rocm", "nccl")
 _ALREADY_SAID = ("model ", "precision ", "seq_len ", "batch.per_device ", "parallel ")
 
 
 def machine_facts(proposal: Proposal) -> list[tuple[str, str]]:
-    slurm, used = proposal.machine.slurm, list(proposal.benchmarks)
+    machine, used = proposal.machine, list(proposal.benchmarks)
     seen = distinct_values(each.environment for series in used for each in series.measurements)
-    clusters = (cluster_of(series.points) for series in used)
-    places = dict.fromkeys(each.machine for each in clusters if each and each.machine)
+    places = dict.fromkeys(series.machine.name for series in used if series.machine.name)
     software = [
-        f"{n} {listing(seen[key], 2)}" for n in _SOFTWARE if (key := f"software.{n}") in seen
+        f"{name} {listing(seen[f'software.{name}'], 2)}"
+        for name in _SOFTWARE
+        if f"software.{name}" in seen
     ]
     devices = listing(seen.get("hardware.device name", []), 3)
     observed = listing(seen.get("hardware.network", []), 2)
-    network = _joined("; ", [slurm.interconnect, observed and f"the benchmark used {observed}"])
+    network = _joined("; ", [machine.interconnect, observed and f"the benchmark used {observed}"])
     is_synthetic = any(("data.source", "synthetic") in series.setup.traits for series in used)
     timing = [
-        *dict.fromkeys(_TIMED[series.setup.timing] for series in used),
-        window_caveat(used),
+        *dict.fromkeys(series.setup.method.summary for series in used),
+        *of_windows(used),
         "The data was synthetic." if is_synthetic else None,
     ]
     facts = {
-        "Machine": _joined(", with ", [slurm.machine, _node(proposal)]) or "Not stated",
+        "Machine": _joined(", with ", [machine.name, _node(proposal)]) or "Not stated",
         "Interconnect": capital(network) or "Not stated",
         "Measured on": _joined("; ", [listing(places, 2), devices, ", ".join(software)]),
         "Timing": _joined(" ", timing),
@@ -50,26 +42,28 @@ def machine_facts(proposal: Proposal) -> list[tuple[str, str]]:
 
 
 def _node(proposal: Proposal) -> str | None:
-    slurm, per_node, used = proposal.machine.slurm, proposal.machine.per_node, proposal.benchmarks
-    parts = [counted(slurm.cpus_per_node, "core")] if slurm.cpus_per_node else []
-    if per_node and not (used and all(series.setup.unit == CPU_RANKS for series in used)):
-        parts.insert(0, counted(per_node, _joined(" ", [slurm.gpu_name, "GPU"])))
+    machine, used = proposal.machine, proposal.benchmarks
+    parts = [counted(machine.cpus_per_node, "core")] if machine.cpus_per_node else []
+    if machine.gpus_per_node and not (
+        used and all(series.setup.unit == CPU_RANKS for series in used)
+    ):
+        parts.insert(0, counted(machine.gpus_per_node, _joined(" ", [machine.gpu_name, "GPU"])))
     return f"{listing(parts)} a node" if parts else None
 
 
 def workload(series: Series, rows: Sequence[ExperimentCost]) -> str:
     """The code, model, precision, batch and sequence length of a benchmark."""
     traits, point = dict(series.setup.traits), series.baseline
-    parameters, scaling = point.details.get("parameters"), series.setup.scaling
-    samples, batch, length = point.details.get("global_batch"), None, None
+    parameters, scaling = point.metrics.parameters, series.setup.scaling
+    samples, batch, length = point.metrics.global_batch, None, None
     if samples and scaling == "weak":
         batch = f"batch {short_number(round(samples / point.size, 1))} per {series.rank}"
     elif samples:
         batch = f"global batch {whole(samples)}"
-    if describing.is_built_in(series):
+    if series.setup.is_built_in:
         length = traits.get("seq_len")
-    elif samples and point.time_s and (tokens := point.details.get("tokens_per_s")):
-        length = whole(tokens * point.time_s / samples)
+    elif samples and point.time_s and point.metrics.tokens_per_s:
+        length = whole(point.metrics.tokens_per_s * point.time_s / samples)
     parallel = series.points[-1].measurements[0].parallel
     facts = [
         code_of(rows[0]),

@@ -1,70 +1,56 @@
-"""What each experiment of a proposal costs, and their total."""
+"""A proposal: the estimate of each experiment in its file, and their total."""
 
-import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from hpcbench.analysis.api import Analysis, analyze
-from hpcbench.analysis.budget import (
-    UNITS,
-    Budget,
-    SizeEstimate,
-    estimate_at,
-    startup_s,
-    steady_hours,
+from hpcbench.analysis.budget import UNITS, Budget, steady_hours
+from hpcbench.analysis.estimate import (
+    CONTINGENCY,
+    Estimate,
+    Item,
+    Measure,
+    Stated,
+    estimate_runs,
+    estimate_stated_hours,
+    step_time_s,
+    total,
+    total_range,
 )
-from hpcbench.analysis.measurements import CPU_RANKS, GPUS
+from hpcbench.analysis.forecasting.speed import Speed, speed_at
+from hpcbench.analysis.job_chain import advised_interval
+from hpcbench.analysis.machine import CPU_RANKS, GPUS, Machine
+from hpcbench.analysis.measurements import OptionError
+from hpcbench.analysis.readers.read_options import AmbiguousError
 from hpcbench.analysis.recommendation import NEAR_BEST, cheapest, choose_size, curve
 from hpcbench.analysis.reporting.advice import size_advice
-from hpcbench.analysis.reporting.describing import speed
-from hpcbench.analysis.request.job_chain import Overheads, RunHours, advised_interval, plan_chain
-from hpcbench.analysis.request.proposal_file import Experiment, ProposalFile, ProposalSettings
-from hpcbench.analysis.request.target_machine import JobShape, TargetMachine, target_machine
+from hpcbench.analysis.request.proposal_file import (
+    Experiment,
+    OverheadSettings,
+    ProposalFile,
+    ProposalSettings,
+)
+from hpcbench.analysis.request.target_machine import size_asked, target_machine
 from hpcbench.analysis.series import Series, grouped
 from hpcbench.analysis.statistics import Interval
 from hpcbench.analysis.study import choose_headline
 from hpcbench.errors import InputError, SettingError
 
-FAILURES_PER_1000_NODE_DAYS = 5
-CONTINGENCY = 0.05
-CHECKPOINTS_KEPT = 2
-_USUAL_INTERVAL_HOURS = 1
 _READING_KEYS = ("threshold", "scaling", "devices", "decimal", "column", "size_column")
-
-Basis = Literal["measured", "stated", "advised", "assumed", "included", "unknown"]
-Measure = Literal["gpu_hours", "node_hours", "core_hours", "billed"]
-MEASURES: tuple[Measure, ...] = ("gpu_hours", "node_hours", "core_hours", "billed")
-
-
-@dataclass(frozen=True, slots=True)
-class Input:
-    """A figure that went into an experiment's hours, and where it came from."""
-
-    value: float
-    basis: Basis
+_WORK_KEYS = ("tokens", "samples", "work", "epochs")
+_MEASURES: tuple[Measure, ...] = ("gpu_hours", "node_hours", "core_hours", "billed")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExperimentCost:
-    """One row of the request. Amounts are for all its runs, without the contingency."""
+class ExperimentCost(Estimate):
+    """One row of the request."""
 
     experiment: Experiment
-    shape: JobShape
-    jobs_per_run: int
-    hours: RunHours
-    hours_range: Interval
-    inputs: Mapping[str, Input]
-    """startup, save, load and every, in hours; failures; checkpoint_bytes; and kept."""
     study: Analysis | None = None
-    """Its headline is the series that gave the speed. None for stated hours."""
-    estimate: SizeEstimate | None = None
-    steps_per_run: int | None = None
-    step_time_s: float | None = None
-    overheads: Overheads | None = None
+    """All that was read from its `from`. None for stated hours."""
 
     @property
     def name(self) -> str:
@@ -73,23 +59,8 @@ class ExperimentCost:
     @property
     def series(self) -> Series:
         """The benchmark of an experiment whose hours are not stated."""
-        assert self.study
-        return self.study.headline
-
-    def hourly(self, measure: Measure) -> float | None:
-        shape = self.shape
-        return (shape.gpus, shape.nodes, shape.cores, shape.charge)[MEASURES.index(measure)]
-
-    def amount(self, measure: Measure, hours: float | None = None) -> float | None:
-        rate = self.hourly(measure)
-        return rate and rate * self.experiment.runs * (self.hours.total if hours is None else hours)
-
-    @property
-    def storage_bytes(self) -> float | None:
-        """The checkpoints that all its runs keep."""
-        if (size := self.inputs.get("checkpoint_bytes")) is None or not size.value:
-            return None
-        return size.value * self.inputs["kept"].value * self.experiment.runs
+        assert self.speed
+        return self.speed.series
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,9 +68,9 @@ class Proposal:
     """The hours of a proposal's experiments, and their total in the call's unit."""
 
     title: str
-    machine: TargetMachine
+    machine: Machine
     experiments: Sequence[ExperimentCost]
-    contingency: Input
+    contingency: float
     measure: Measure
     unit: str
 
@@ -120,10 +91,7 @@ class Proposal:
 
     def total(self, measure: Measure) -> float | None:
         """With the contingency. None if no experiment has any, or if one's cannot be known."""
-        amounts = [row.amount(measure) for row in self.experiments]
-        if not any(amounts) or (None in amounts and measure != "gpu_hours"):
-            return None
-        return math.fsum(filter(None, amounts)) * (1 + self.contingency.value)
+        return total(self.experiments, measure, self.contingency)
 
     @property
     def request(self) -> float:
@@ -131,44 +99,38 @@ class Proposal:
 
     @property
     def request_range(self) -> Interval | None:
-        low, high = (
-            math.fsum(
-                row.amount(self.measure, row.hours_range[end]) or 0 for row in self.experiments
-            )
-            * (1 + self.contingency.value)
-            for end in (0, 1)
-        )
-        has_interval = any(row.estimate and row.estimate.slowdown_range for row in self.experiments)
-        return (low, high) if has_interval else None
+        return total_range(self.experiments, self.measure, self.contingency)
 
     def to_dict(self) -> dict[str, Any]:
         """What `request --json` prints."""
-        share = self.contingency.value
-        total = {measure: self.total(measure) for measure in MEASURES}
-        added = {key: value and value * share / (1 + share) for key, value in total.items()}
+        share = self.contingency
+        totals = {measure: self.total(measure) for measure in _MEASURES}
+        added = {key: value and value * share / (1 + share) for key, value in totals.items()}
         return {
             "title": self.title,
             "unit": self.unit,
-            "billed_unit": self.machine.slurm.billing.unit,
+            "billed_unit": self.machine.billing.unit,
             "experiments": [self._row(row) for row in self.experiments],
             "contingency": {"share": share, **added},
-            "total": {**total, "request": self.request, "request_range": self.request_range},
+            "total": {**totals, "request": self.request, "request_range": self.request_range},
         }
 
     def _row(self, row: ExperimentCost) -> dict[str, Any]:
-        is_cpu = row.study and row.series.setup.unit == CPU_RANKS
+        gpus = row.shape.gpus
+        if row.speed and row.series.setup.unit == CPU_RANKS:
+            gpus = row.speed.size  # as a spec counts them
         return {
             "name": row.name,
-            "gpus": row.estimate.size if is_cpu and row.estimate else row.shape.gpus,
+            "gpus": gpus,
             "nodes": row.shape.nodes,
-            "runs": row.experiment.runs,
+            "runs": row.runs,
             "steps_per_run": row.steps_per_run,
             "step_time_s": row.step_time_s,
             "jobs_per_run": row.jobs_per_run,
             "hours": asdict(row.hours),
-            **{measure: row.amount(measure) for measure in MEASURES},
+            **{measure: row.amount(measure) for measure in _MEASURES},
             "request": row.amount(self.measure),
-            "basis": row.estimate.basis if row.estimate else "stated",
+            "basis": row.speed.basis if row.speed else "stated",
             "inputs": {key: asdict(value) for key, value in row.inputs.items()},
             "advised_checkpoint_hours": row.overheads and advised_interval(row.overheads),
             "storage_bytes": row.storage_bytes,
@@ -188,188 +150,130 @@ def cost_proposal(file: ProposalFile) -> Proposal:
     rows = []
     for index, experiment in enumerate(file.experiments):
         with file.locating(index):
-            if index in studies:
-                study = studies[index]
-                if study.headline.per_node is None and study.headline.setup.unit == GPUS:
-                    study = _study(file, experiment, read, machine.per_node)
-                rows.append(_measured_row(experiment, study, machine, file.settings))
+            study = studies.get(index)
+            if study is None:
+                estimate = _from_stated_hours(experiment, machine)
             else:
-                rows.append(_stated_row(experiment, machine))
+                if study.headline.per_node is None and study.headline.setup.unit == GPUS:
+                    study = _study(file, experiment, read, machine.gpus_per_node)
+                estimate = _from_benchmark(experiment, study, machine, file.settings)
+        rows.append(ExperimentCost(**vars(estimate), experiment=experiment, study=study))
     settings = file.settings
-    contingency = _first(("stated", settings.contingency), ("assumed", CONTINGENCY))
+    contingency = CONTINGENCY if settings.contingency is None else settings.contingency
     with file.locating():
         return Proposal(settings.title, machine, rows, contingency, *_unit(settings, machine, rows))
 
 
 @contextmanager
-def _blaming(key: str) -> Iterator[None]:
-    """Report an error of the analysis under a key of the file, whose keys stand for its flags."""
+def _blaming(given: Sequence[str], otherwise: str) -> Iterator[None]:
+    """Put an error of the analysis under the key that it names, or the first of those `given`."""
     try:
         yield
-    except InputError as error:
-        message = re.sub(r"(?<!\S)--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
-        raise SettingError(key, message.removeprefix(f"{key}: ")) from None
+    except OptionError as error:
+        key = error.option if error.option in given else next(iter(given), otherwise)
+        raise SettingError(key or otherwise, error.reason()) from None
 
 
-def _budget(experiment: Experiment) -> Budget | None:
-    keys = experiment.given("tokens", "samples", "work", "epochs")
-    return None if experiment.steps else Budget(**{key: getattr(experiment, key) for key in keys})
+def _budget(experiment: Experiment) -> Budget:
+    return Budget(**{key: getattr(experiment, key) for key in experiment.given(*_WORK_KEYS)})
 
 
 def _study(
     file: ProposalFile, experiment: Experiment, read: dict[object, Analysis], per_node: int | None
 ) -> Analysis:
+    """The experiment's benchmark. `read` holds those that were read for other experiments."""
     options = {key: getattr(experiment, key) for key in experiment.given(*_READING_KEYS)}
-    options |= {"gpus_per_node": per_node} if per_node else {}
+    if per_node:
+        options["gpus_per_node"] = per_node
     source = file.source_of(experiment)
     key = (source, *options.items())
-    with _blaming("from"):
+    try:
         study = read[key] = read.get(key) or analyze(source, **options)
-    blamed = experiment.given("series", "tokens", "samples", "work", "epochs")
-    with _blaming(blamed[0] if blamed else "from"):
-        headline = choose_headline(study.families, experiment.series, _budget(experiment))
-    return replace(study, headline=headline)
+    except AmbiguousError as error:
+        hint = "In a proposal, such a flag is a key of the experiment, as in `size_column: GPUs`"
+        raise SettingError("from", f"{error}. {hint}") from None
+    except InputError as error:
+        raise SettingError("from", str(error)) from None
+
+    def check(series: Series) -> None:
+        if not experiment.steps:
+            steady_hours(speed_at(series, series.baseline.size), _budget(experiment))
+
+    with _blaming(experiment.given(*_WORK_KEYS, "series"), "from"):
+        return replace(study, headline=choose_headline(study.families, experiment.series, check))
 
 
-def _stated_row(experiment: Experiment, machine: TargetMachine) -> ExperimentCost:
-    hours, gpus = experiment.hours or 0, experiment.gpus
-    return ExperimentCost(
-        experiment=experiment,
-        shape=machine.of_gpus(gpus) if gpus else machine.of_nodes(experiment.nodes or 0),
-        jobs_per_run=max(1, math.ceil(hours / machine.limit_hours)),
-        hours=RunHours(hours),
-        hours_range=(hours, hours),
-        inputs={},
-    )
+def _from_stated_hours(experiment: Experiment, machine: Machine) -> Estimate:
+    if experiment.gpus:
+        shape = machine.job_of_gpus(experiment.gpus)
+    else:
+        shape = machine.job_of_nodes(experiment.nodes or 0)
+    return estimate_stated_hours(shape, experiment.hours or 0, experiment.runs, machine)
 
 
-def _measured_row(
-    experiment: Experiment, study: Analysis, machine: TargetMachine, settings: ProposalSettings
-) -> ExperimentCost:
-    series, cluster = study.headline, machine.billing_cluster
+def _from_benchmark(
+    experiment: Experiment, study: Analysis, machine: Machine, settings: ProposalSettings
+) -> Estimate:
+    speed = _production_speed(experiment, study, machine)
+    if not experiment.steps:
+        with _blaming(experiment.given(*_WORK_KEYS), "from"):
+            hours = steady_hours(speed, _budget(experiment))
+    elif step_s := step_time_s(speed):
+        hours = experiment.steps * step_s / 3600
+    else:
+        problem = f"{speed.series.name} has no step time; give tokens, samples or work"
+        raise SettingError("steps", problem)
+    return estimate_runs(speed, hours, experiment.runs, machine, _stated(experiment, settings))
+
+
+def _production_speed(experiment: Experiment, study: Analysis, machine: Machine) -> Speed:
+    """Cores and size are chosen anew, since this machine may bill in another way."""
+    series = study.headline
     if experiment.series is None:
         members = study.family_of(series).members
-        series = members[cheapest([curve(each.points, cluster) for each in members], NEAR_BEST)]
-    size = machine.size_asked(experiment, series)
+        series = members[cheapest([curve(each.points, machine) for each in members], NEAR_BEST)]
+    size = size_asked(experiment, series, machine)
     if size is None:
-        if (chosen := choose_size(series.points, series.threshold, cluster).chosen) is None:
+        chosen = choose_size(series.points, series.threshold, machine).chosen
+        if chosen is None:
             raise SettingError("gpus", f"is required here. {size_advice(series)}")
         size = chosen.point.size
-    with _blaming(next(iter(experiment.given("gpus", "nodes", "size")), "gpus")):
-        estimate = estimate_at(series, size)
-    shape = machine.of_size(series.setup.unit, size, estimate.nodes, estimate.cores)
-    steps, step_time_s, training = _training(experiment, series, estimate)
-    inputs, overheads = _overheads(experiment, settings, series, estimate, shape, machine)
-    jobs, hours = plan_chain(training, overheads)
-    ends = [end / estimate.slowdown for end in estimate.slowdown_range or [estimate.slowdown] * 2]
-    low, high = (plan_chain(training * end, overheads)[1].total for end in ends)
-    return ExperimentCost(
-        experiment=experiment,
-        shape=shape,
-        jobs_per_run=jobs,
-        hours=hours,
-        hours_range=(min(low, hours.total), max(high, hours.total)),
-        inputs=inputs,
-        study=replace(study, headline=series),
-        estimate=estimate,
-        steps_per_run=steps,
-        step_time_s=step_time_s,
-        overheads=overheads,
+    with _blaming(experiment.given("gpus", "nodes", "size"), "gpus"):
+        return speed_at(series, size)
+
+
+def _stated(experiment: Experiment, settings: ProposalSettings) -> Stated:
+    """The experiment's own keys go over the proposal's."""
+    before_limit = experiment.checkpoint.before_limit
+    if before_limit is None:
+        before_limit = settings.checkpoint.before_limit
+    return Stated(
+        items=_stated_items(settings) | _stated_items(experiment),
+        saves_before_limit=before_limit is not False,
+        speed_factor=experiment.speed_factor or 1,
     )
 
 
-def _training(
-    experiment: Experiment, series: Series, estimate: SizeEstimate
-) -> tuple[int | None, float | None, float]:
-    """A run's steps, the seconds of each, and its hours. Steps are None where none were timed."""
-    factor, setup = experiment.speed_factor or 1, series.setup
-    times_steps = setup.timing in ("recorder", "output")
-    step_s = estimate.step_time_s if times_steps or setup.rate is None else None
-    if setup.rate and setup.rate.counts_steps and not step_s:
-        times_steps, step_s = True, setup.rate.period_s / speed(series, estimate)[0]
-    if budget := _budget(experiment):
-        with _blaming("from"):
-            hours = steady_hours(series, budget, estimate)
-    elif step_s:
-        hours = (experiment.steps or 0) * step_s / 3600
-    else:
-        raise SettingError("steps", f"{series.name} has no step time; give tokens, samples or work")
-    steps = hours * 3600 / step_s if step_s else 0
-    if not step_s or not ((times_steps and setup.rate) or math.isclose(steps, round(steps))):
-        return None, None, hours / factor
-    whole_steps = math.ceil(steps * (1 - 1e-12))
-    return whole_steps, step_s / factor, whole_steps * step_s / factor / 3600
-
-
-def _first(*choices: tuple[Basis, float | None]) -> Input:
-    known = (Input(value, basis) for basis, value in choices if value is not None)
-    return next(known, Input(0, "unknown"))
-
-
-def _overheads(
-    experiment: Experiment,
-    settings: ProposalSettings,
-    series: Series,
-    estimate: SizeEstimate,
-    shape: JobShape,
-    machine: TargetMachine,
-) -> tuple[dict[str, Input], Overheads]:
-    """Each figure from the experiment, or else the proposal, the benchmark or an assumption."""
-    levels = (experiment, settings)
-    stated = {key: value for level in levels[::-1] for key, value in level if value is not None}
-    saving = {k: v for level in levels[::-1] for k, v in level.checkpoint if v is not None}
-    nearest = sorted(series.points, key=lambda point: abs(math.log(point.size / estimate.size)))
-    seen = next((p.details for p in nearest if "checkpoint_save_s" in p.details), {})
-
-    def hours_of(key: str, measured_s: float | None) -> Input:
-        value = saving.get(key, stated.get(key))
-        return _first(("stated", value), ("measured", measured_s and measured_s / 3600))
-
-    details, mebibytes = estimate.point.details, saving.get("size")
-    # Weights in fp32, and Adam's two moments for those that are trained.
-    weights = details.get("parameters")
-    state = weights and 4 * weights + 8 * details.get("trainable_parameters", weights)
-    inputs = {
-        "startup": hours_of("startup", startup_s(nearest[0])),
-        "save": hours_of("takes", seen.get("checkpoint_save_s")),
-        "load": hours_of("load", seen.get("checkpoint_load_s")),
-        "failures": _first(
-            ("stated", stated.get("failures_per_1000_node_days")),
-            ("assumed", FAILURES_PER_1000_NODE_DAYS),
-        ),
-        "checkpoint_bytes": _first(
-            ("stated", mebibytes and mebibytes * 2**20),
-            ("measured", seen.get("checkpoint_bytes")),
-            ("assumed", state),
-        ),
-        "checkpoint_files": _first(("measured", seen.get("checkpoint_files"))),
-        "kept": _first(("stated", saving.get("keep")), ("assumed", CHECKPOINTS_KEPT)),
+def _stated_items(keys: OverheadSettings) -> dict[Item, float]:
+    checkpoint = keys.checkpoint
+    items: dict[Item, float | None] = {
+        "startup": keys.startup,
+        "save": checkpoint.takes,
+        "load": checkpoint.load,
+        "every": checkpoint.every,
+        "failures": keys.failures_per_1000_node_days,
+        "checkpoint_bytes": checkpoint.size and checkpoint.size * 2**20,
+        "kept": checkpoint.keep,
     }
-    if series.setup.timing == "wall" and inputs["startup"].basis == "unknown":
-        inputs["startup"] = Input(0, "included")
-    nodes = shape.nodes or math.ceil((shape.gpus or 1) / machine.slurm.gpus_per_node)
-    overheads = Overheads(
-        startup=inputs["startup"].value,
-        load=inputs["load"].value,
-        save=inputs["save"].value,
-        saves_before_limit=saving.get("before_limit", True),
-        failure_rate=inputs["failures"].value / 1000 / 24 * nodes,
-        limit=machine.limit_hours,
-    )
-    inputs["every"] = _first(
-        ("stated", saving.get("every")),
-        ("advised", advised_interval(overheads)),
-        ("assumed", _USUAL_INTERVAL_HOURS),
-    )
-    return inputs, replace(overheads, every=inputs["every"].value)
+    return {item: value for item, value in items.items() if value is not None}
 
 
 def _unit(
-    settings: ProposalSettings, machine: TargetMachine, rows: Sequence[ExperimentCost]
+    settings: ProposalSettings, machine: Machine, rows: Sequence[ExperimentCost]
 ) -> tuple[Measure, str]:
     """What the request counts, and its name. The site's own unit is counted as the site bills."""
     names: dict[Measure, str] = {
-        "billed": machine.slurm.billing.unit,
+        "billed": machine.billing.unit,
         "gpu_hours": UNITS["gpu-hours"],
         "core_hours": UNITS["core-hours"],
         "node_hours": UNITS["node-hours"],

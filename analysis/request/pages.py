@@ -2,20 +2,24 @@
 
 import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from hpcbench.analysis.caveats import sentence
 from hpcbench.analysis.formatting import about
 from hpcbench.analysis.reporting import pdf, table_files
 from hpcbench.analysis.reporting.blocks import ReportDocument
 from hpcbench.analysis.reporting.figures import canvas, charts
 from hpcbench.analysis.request import basis, benchmark_facts, request_tables
 from hpcbench.analysis.request.costing import Proposal
+from hpcbench.analysis.request.proposal_findings import ALERTS, findings_of
 from hpcbench.analysis.request.request_tables import FORMS, GIB, Form
 from hpcbench.analysis.series import grouped
 from hpcbench.errors import InputError
+from hpcbench.findings import Finding
 from hpcbench.text import listing, one_line
 
 MOST_PAGES = 2
@@ -32,6 +36,7 @@ class _Layout(NamedTuple):
     """How many have their timings shown, if not all."""
     memory_table: bool = True
     hours_table: bool = True
+    caveats: bool = True
 
 
 _ONE_PAGE = _Layout(0.88, pages=1)
@@ -42,6 +47,9 @@ _LAYOUTS = (
     _Layout(0.8, every_size=False),
     _Layout(0.8, every_size=False, benchmarks=4, memory_table=False),
     _Layout(0.76, every_size=False, benchmarks=1, memory_table=False, hours_table=False),
+    _Layout(
+        0.76, every_size=False, benchmarks=1, memory_table=False, hours_table=False, caveats=False
+    ),
 )
 
 
@@ -75,13 +83,15 @@ def write_request(proposal: Proposal, output: Path, form: Form | None, paper: st
 def _document(
     proposal: Proposal, figure: tuple[Figure, str] | None, layout: _Layout
 ) -> ReportDocument:
-    machine = proposal.machine.slurm.machine
+    machine = proposal.machine.name
     subtitle = "Resources and performance" + (f" on {machine}" if machine else "")
     document = ReportDocument(proposal.title, subtitle, most_rows=10**6)
     document.section("Request")
     document.text(basis.statement(proposal))
-    for alert in basis.alerts(proposal):
-        document.alert(alert)
+    findings = findings_of(proposal)
+    for finding in findings:
+        if finding.check in ALERTS:
+            document.alert(sentence(finding.message))
     rate = request_tables.charged_by(proposal) or "charge per hour"
     caption = f"The request. Each row is runs × {rate} × hours per run."
     document.table("request", request_tables.request_table(proposal), caption)
@@ -97,8 +107,19 @@ def _document(
     if figure:
         document.figure("scaling", *figure)
     _add_timings(document, proposal, layout)
+    document.section("Memory and storage")
+    _add_storage(document, proposal)
     _add_memory(document, proposal, layout)
+    _add_caveats(document, [each for each in findings if each.check not in ALERTS], layout)
     return document
+
+
+def _add_caveats(document: ReportDocument, findings: Sequence[Finding], layout: _Layout) -> None:
+    document.section("Caveats")
+    if layout.caveats:
+        document.text(*(sentence(finding.message) for finding in findings))
+    elif findings:
+        document.text("For lack of room, the caveats are only in request.md and request.tex.")
 
 
 def _add_timings(document: ReportDocument, proposal: Proposal, layout: _Layout) -> None:
@@ -113,38 +134,39 @@ def _add_timings(document: ReportDocument, proposal: Proposal, layout: _Layout) 
     document.table("timings", table, caption)
 
 
+def _add_storage(document: ReportDocument, proposal: Proposal) -> None:
+    known = [row for row in proposal.experiments if row.storage_bytes]
+    if not known:
+        return
+    storage = sum(row.storage_bytes or 0 for row in known)
+    kept = " or ".join(f"{n:g}" for n in sorted({row.inputs["kept"].value for row in known}))
+    text = f"Checkpoints need {about(storage / GIB)} GiB of storage, with {kept} kept for each run"
+    if unknown := [row for row in proposal.experiments if not row.storage_bytes]:
+        text += f", not counting {basis.names(unknown)}"
+    text += "."
+    if assumed := [row for row in known if row.inputs["checkpoint_bytes"].basis == "assumed"]:
+        whose = "" if len(assumed) == len(known) else f" for {basis.names(assumed)}"
+        text += f" Their size{whose} is estimated as the weights and Adam's state in fp32."
+    document.text(text)
+
+
 def _add_memory(document: ReportDocument, proposal: Proposal, layout: _Layout) -> None:
-    table, rows = request_tables.memory_table(proposal), proposal.experiments
-    document.section("Memory and storage")
-    sizes = [row for row in rows if row.storage_bytes]
-    if storage := sum(row.storage_bytes or 0 for row in sizes):
-        kept = " or ".join(f"{n:g}" for n in sorted({row.inputs["kept"].value for row in sizes}))
-        assumed = [row for row in sizes if row.inputs["checkpoint_bytes"].basis == "assumed"]
-        whose = "" if len(assumed) == len(sizes) else f" for {basis.names(assumed)}"
-        unknown = [row for row in rows if not row.storage_bytes]
-        document.text(
-            f"Checkpoints need {about(storage / GIB)} GiB of storage, with {kept} kept for each run"
-            + (f", not counting {basis.names(unknown)}." if unknown else "."),
-            f"Their size{whose} is estimated as the weights and Adam's state in fp32."
-            if assumed
-            else None,
-        )
-    if not any("_per_" in field.key for field in table.fields):
-        document.text(
-            f"Memory {'was' if sizes else 'and the size of checkpoints were'} not measured."
-        )
+    table = request_tables.memory_table(proposal)
+    measured = [field for field in table.fields if field.key in request_tables.MEMORY_COLUMNS]
+    if not measured:
+        has_storage = any(row.storage_bytes for row in proposal.experiments)
+        subject = "Memory was" if has_storage else "Memory and the size of checkpoints were"
+        document.text(f"{subject} not measured.")
     elif layout.memory_table:
         caption = (
             "In GiB. Memory is the highest peak of any rank in the benchmark, times the ranks."
         )
         document.table("memory", table, caption)
     else:
-        peaks = [
-            f"{about(max(values) / GIB)} GiB ({field.heading})"
-            for field in table.fields
-            if "_per_" in field.key
-            and (values := [row[field.key] for row in table.groups[0].rows if row[field.key]])
-        ]
+        peaks = []
+        for field in measured:
+            highest = max(row[field.key] or 0 for row in table.groups[0].rows)
+            peaks.append(f"{about(highest / GIB)} GiB ({field.heading})")
         document.text(f"No job needs more memory than {listing(peaks)}.")
 
 
@@ -155,7 +177,7 @@ def _figure(proposal: Proposal) -> tuple[Figure, str] | None:
         return None
     drawn = max(grouped(used, lambda s: s.setup.unit).values(), key=len)[:_MOST_CURVES]
     lines = {series: one_line(basis.names(used[series], 2), 60) for series in drawn}
-    plans = [row.estimate for series in drawn for row in used[series] if row.estimate]
+    plans = [row.speed for series in drawn for row in used[series] if row.speed]
     marked = [(plan.size, plan.efficiency) for plan in plans]
     caption = "Speed-up (left) and parallel efficiency (right)."
     if any(point.efficiency_ci for series in drawn for point in series.points[1:]):

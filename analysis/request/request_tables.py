@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from hpcbench.analysis.budget import estimate_at
+from hpcbench.analysis.estimate import Item, Measure
+from hpcbench.analysis.forecasting.speed import Speed, speed_at
 from hpcbench.analysis.formatting import about, duration, factor, rounded, rounded_up
+from hpcbench.analysis.machine import Machine
 from hpcbench.analysis.reporting import describing
 from hpcbench.analysis.reporting.tables import Field, Group, Table, scaled, size_field, text
 from hpcbench.analysis.request import basis
 from hpcbench.analysis.request.benchmark_facts import code_of, workload
-from hpcbench.analysis.request.costing import ExperimentCost, Measure, Proposal
-from hpcbench.analysis.request.target_machine import TargetMachine
+from hpcbench.analysis.request.costing import ExperimentCost, Proposal
 from hpcbench.analysis.series import Series
 from hpcbench.errors import InputError
 from hpcbench.text import capital, percent, short_number, whole
@@ -19,6 +20,12 @@ from hpcbench.text import capital, percent, short_number, whole
 Form = Literal["eurohpc", "nhr"]
 FORMS = {"eurohpc": "EuroHPC", "nhr": "NHR"}
 GIB = 2**30
+MEMORY_COLUMNS = {
+    "device_per_node_bytes": "GPU, per node",
+    "host_per_node_bytes": "Host, per node",
+    "device_per_job_bytes": "GPU, per job",
+    "host_per_job_bytes": "Host, per job",
+}
 _OWN_COLUMNS = ("nodes", "cores")
 
 
@@ -61,7 +68,7 @@ def _row(row: ExperimentCost, measure: Measure) -> dict[str, Any]:
     return {
         "name": row.name,
         "code": code_of(row),
-        "runs": row.experiment.runs,
+        "runs": row.runs,
         "nodes": row.shape.nodes,
         "gpus": row.shape.gpus,
         "rate": row.hourly(measure),
@@ -80,7 +87,7 @@ def _with_total(
     decimals: int = 0,
 ) -> Table:
     """Add the contingency and the total, and round the amounts so that they still add up."""
-    share, exact = proposal.contingency.value, math.fsum(row["request"] for row in rows)
+    share, exact = proposal.contingency, math.fsum(row["request"] for row in rows)
     if share:
         rows = [
             *rows,
@@ -91,9 +98,9 @@ def _with_total(
     scaled_up = [row["request"] * 10**digits for row in rows]
     shown = [math.floor(round(value, 6)) for value in scaled_up]
     short = math.ceil(round(total * 10**digits, 6)) - sum(shown)
-    for index in sorted(range(len(rows)), key=lambda n: (shown[n] > 0, shown[n] - scaled_up[n]))[
-        :short
-    ]:
+    # A row that would show as nothing is rounded up first, then those that lost most.
+    order = sorted(range(len(rows)), key=lambda n: (shown[n] > 0, shown[n] - scaled_up[n]))
+    for index in order[:short]:
         shown[index] += 1
     cells = [f"{units / 10**digits:,.{digits}f}" for units in (*shown, sum(shown))]
     rows = [*rows, {"name": "Total", "request": total, "is_sum": True, "recommended": True}]
@@ -131,60 +138,39 @@ _ITEMS = {
     "lost": "Lost work",
     "total": "Total",
 }
-_COUNTED = {"startup": "startup_hours", "save": "checkpoints_hours"}
+_COUNTED: dict[Item, str] = {"startup": "startup_hours", "save": "checkpoints_hours"}
 
 
-def _is_counted(row: ExperimentCost, key: str) -> bool:
+def _is_counted(row: ExperimentCost, key: Item) -> bool:
     return row.inputs[key].basis not in ("unknown", "included")
 
 
 def timings_table(
-    used: Mapping[Series, Sequence[ExperimentCost]], machine: TargetMachine, *, brief: bool
+    used: Mapping[Series, Sequence[ExperimentCost]], machine: Machine, *, brief: bool
 ) -> Table:
     """Each benchmark by nodes. With `brief`, all but the first show only the sizes that matter."""
     groups: list[Group] = []
     for series, users in used.items():
-        planned = [(row.estimate.size, row) for row in users if row.estimate]
         points = series.points[:1] if brief and groups else series.points
-        rows = []
-        for size in sorted({point.size for point in points} | {size for size, _ in planned}):
-            estimate = estimate_at(series, size)
-            value, unit = describing.speed(series, estimate)
-            production = basis.names((row for own, row in planned if own == size), 3)
-            shape = machine.of_size(series.setup.unit, size, None, None)
-            is_measured = estimate.basis == "measured"
-            rows.append(
-                {
-                    "nodes": estimate.nodes or shape.nodes,
-                    "size": size if series.setup.unit not in _OWN_COLUMNS else None,
-                    "cores": size if series.setup.unit == "cores" else estimate.cores,
-                    "time_s": estimate.step_time_s,
-                    "throughput": value if series.setup.rate else None,
-                    "unit": unit if series.setup.rate else None,
-                    "speedup": estimate.speedup,
-                    "efficiency": estimate.efficiency,
-                    "production": (
-                        production if is_measured else f"{production} ({estimate.basis})"
-                    )
-                    or None,
-                    "recommended": bool(production),
-                }
-            )
+        planned = {row.speed.size for row in users if row.speed}
+        sizes = sorted({point.size for point in points} | planned)
+        rows = [_timing(speed_at(series, size), users, machine) for size in sizes]
         groups.append(Group(workload(series, users), rows))
     if not groups:
         return Table([], [])
     units = {row["unit"] for group in groups for row in group.rows} - {None}
-    is_step = all(series.setup.timing == "recorder" for series in used)
+    if len(units) > 1:
+        throughput = [Field("throughput", "Throughput"), text("unit", "Unit")]
+    else:
+        throughput = [Field("throughput", unit) for unit in units]
+    is_step = all(series.setup.method.time_is_step for series in used)
+    with_size_column = [series for series in used if series.setup.unit not in _OWN_COLUMNS]
     fields = [
         Field("nodes", "Nodes", whole),
-        size_field(*([s for s in used if s.setup.unit not in _OWN_COLUMNS] or used)),
+        size_field(*(with_size_column or used)),
         Field("cores", "Cores", whole),
         Field("time_s", "Step (s)" if is_step else "Time (s)"),
-        *(
-            [Field("throughput", "Throughput"), text("unit", "Unit")]
-            if len(units) > 1
-            else [Field("throughput", unit) for unit in units]
-        ),
+        *throughput,
         Field("speedup", "Speed-up", factor),
         Field("efficiency", "Efficiency", percent),
         text("production", "Production size of"),
@@ -192,18 +178,32 @@ def timings_table(
     return Table.of(fields, groups)
 
 
+def _timing(speed: Speed, users: Sequence[ExperimentCost], machine: Machine) -> dict[str, Any]:
+    setup, size = speed.series.setup, speed.size
+    value, unit = describing.speed(speed) if setup.rate else (None, None)
+    production = basis.names((row for row in users if row.speed and row.speed.size == size), 3)
+    if speed.basis != "measured":
+        production += f" ({speed.basis})"
+    return {
+        "nodes": speed.nodes or machine.job_of_size(setup.unit, size, None, None).nodes,
+        "size": None if setup.unit in _OWN_COLUMNS else size,
+        "cores": size if setup.unit == "cores" else speed.cores,
+        "time_s": speed.step_time_s,
+        "throughput": value,
+        "unit": unit,
+        "speedup": speed.speedup,
+        "efficiency": speed.efficiency,
+        "production": production or None,
+        "recommended": bool(production),
+    }
+
+
 def memory_table(proposal: Proposal) -> Table:
     rows = []
     for row in proposal.timed:
-        assert row.estimate
-        details, ranks, nodes = row.estimate.point.details, row.estimate.size, row.shape.nodes
-        device, host = (
-            max(
-                (v for key, v in details.items() if key.endswith(f"_{place}_peak_bytes")),
-                default=None,
-            )
-            for place in ("device", "host")
-        )
+        assert row.speed
+        metrics, ranks, nodes = row.speed.point.metrics, row.speed.size, row.shape.nodes
+        device, host = metrics.device_peak_bytes, metrics.host_peak_bytes
         per_node = ranks / nodes if nodes else None
         cells = {
             "device_per_node_bytes": device and per_node and device * per_node,
@@ -218,10 +218,7 @@ def memory_table(proposal: Proposal) -> Table:
             rows.append({"name": row.name, **cells})
     fields = [
         text("name", "Experiment"),
-        scaled("device_per_node_bytes", "GPU, per node", GIB),
-        scaled("host_per_node_bytes", "Host, per node", GIB),
-        scaled("device_per_job_bytes", "GPU, per job", GIB),
-        scaled("host_per_job_bytes", "Host, per job", GIB),
+        *(scaled(key, heading, GIB) for key, heading in MEMORY_COLUMNS.items()),
         scaled("checkpoint_bytes", "Checkpoint", GIB),
         Field("checkpoint_files", "Files", whole),
         scaled("storage_bytes", "Storage", GIB),
@@ -243,8 +240,8 @@ def form_table(proposal: Proposal, form: Form) -> Table:
         )
     scale, rows, overhead = 1 if form == "eurohpc" else 1000, [], 0.0
     for row in proposal.experiments:
-        steps, series = row.steps_per_run or 1, row.study and row.study.headline
-        parameters = series and series.baseline.details.get("parameters")
+        steps = row.steps_per_run or 1
+        parameters = row.series.baseline.metrics.parameters if row.speed else None
         training = row.amount(measure, row.hours.training) or 0
         overhead += (row.amount(measure) or 0) - training
         rows.append(

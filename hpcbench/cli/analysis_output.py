@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from hpcbench.analysis import Analysis, Comparison
 from hpcbench.analysis.budget import billing_of
+from hpcbench.analysis.caveats import BUILT_IN
 from hpcbench.analysis.forecasting.next_runs import next_runs
 from hpcbench.analysis.formatting import sources
 from hpcbench.analysis.measurements import TOKENS
+from hpcbench.analysis.points import SLOW_NETWORK
 from hpcbench.analysis.reporting import advice, describing, tables
 from hpcbench.analysis.series import grouped
 from hpcbench.cli.output import print_table, say, styled
@@ -57,19 +59,20 @@ def show_tables(analysis: Analysis) -> None:
         show(tables.forecast_table([series]))
     if budget := analysis.request:
         say(styled(f"Budget for series {series.number}: {budget.describe(series)}", "bold"))
-        rows = analysis.as_requested(series, analysis.costs[series])
+        rows = analysis.costs(series)
         others = ("gpu_hours", "billed") if billing_of(series) else ("core_hours",)
         show(tables.budget_table({series: rows}, {}).only((*_BUDGET_KEYS, *others)))
 
 
 def show_advice(analysis: Analysis) -> None:
-    for alert in advice.network_alerts(analysis):
+    for alert in analysis.findings_of(SLOW_NETWORK):
         say(f"{alert}\n")
     for series in analysis.leads[:_MOST_LINES]:
-        request = " ".join(advice.request_advice(analysis)) if series is analysis.headline else ""
         say(styled(tables.title_of(series), "bold"))
-        sentences: list[str | None] = [*advice.recommendations(analysis, series)]
-        sentences += [request, describing.whose_speed(series)] if request else []
+        sentences = advice.recommendations(analysis, series)
+        if series is analysis.headline:
+            sentences.append(" ".join(advice.request_advice(analysis)))
+            sentences += map(str, analysis.findings_of(BUILT_IN))
         for sentence in filter(None, sentences):
             say(sentence, indent=2)
     if (more := len(analysis.leads) - _MOST_LINES) > 0:

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -37,6 +38,7 @@ def request(
     """Add up a proposal's experiments, and write its two pages."""
     from hpcbench.analysis.reporting.pdf import files_folder
     from hpcbench.analysis.request import api as command
+    from hpcbench.analysis.request.proposal_findings import findings_of
 
     again = f"hpcbench request {shlex.quote(str(file))}"
     if not starter and not file.exists():
@@ -50,15 +52,18 @@ def request(
         say(f"Wrote {file}. Edit it, and then run: {again}")
         return
     proposal = command.request(file, output, form=form, paper=paper)
+    findings = findings_of(proposal)
+    caveats = [str(finding) for finding in findings]
     if as_json:
-        print_json(proposal.to_dict() | {"caveats": _caveats(proposal)})
+        said = {"caveats": caveats, "findings": [asdict(finding) for finding in findings]}
+        print_json(proposal.to_dict() | said)
         return
-    _show(proposal)
+    _show(proposal, caveats)
     pdf = command.pdf_of(file, output, paper)
     print(f"\nText and tables: {files_folder(pdf)}\nRequest: {pdf}")
 
 
-def _show(proposal: "Proposal") -> None:
+def _show(proposal: "Proposal", caveats: list[str]) -> None:
     from hpcbench.analysis.request import basis, request_tables
     from hpcbench.cli.analysis_output import show, show_list
 
@@ -70,11 +75,4 @@ def _show(proposal: "Proposal") -> None:
     show(hours.only([field.key for field in hours.fields[:-1] if field.key != "total_hours"]))
     say(basis.statement(proposal))
     show_list("Basis", [f"{item}: {text}" for item, text in basis.assumptions(proposal)])
-    show_list("Before you submit", _caveats(proposal))
-
-
-def _caveats(proposal: "Proposal") -> list[str]:
-    from hpcbench.analysis.request.basis import alerts
-    from hpcbench.analysis.request.reminders import reminders
-
-    return list(dict.fromkeys([*alerts(proposal), *reminders(proposal)]))
+    show_list("Before you submit", caveats)

@@ -81,7 +81,7 @@ def _analysis(
     work: Annotated[str | None, _option("N", "Budget: work per run, in a table's unit.")] = None,
     epochs: Annotated[float | None, _option("N", "Budget: passes over the data.")] = None,
     runs: Annotated[int | None, _option("N", "Budget: the number of runs. Default: 1.")] = None,
-    margin: Annotated[str | None, _option("SHARE", "Budget: share to add. Default: 0.1.")] = None,
+    margin: Annotated[str | None, _option("SHARE", "Budget: share to add. Default: 5%.")] = None,
     forecast: Annotated[
         str | None, _option("N[,N...]", "Sizes to forecast. Default: 2 and 4 times the largest.")
     ] = None,

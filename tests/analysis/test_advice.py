@@ -9,7 +9,7 @@ from hpcbench.analysis import Budget, analyze
 from hpcbench.analysis.measurements import GPUS, SAMPLES, Repeat, Setup
 from hpcbench.analysis.reporting import advice
 from hpcbench.analysis.series import build_families
-from support.results import empty_campaign, fail, finish
+from support.results import empty_campaign, fail, finish, with_failures
 
 HOUR_OF_1_GPU = Budget(samples=360_000, margin=0)
 
@@ -51,7 +51,8 @@ def test_a_failed_job_does_not_hide_the_faster_core_count(tmp_path, failed):
     assert "Use 8 cores per GPU. With 2, the code is 50% slower." in advice.recommendations(
         study, study.headline
     )
-    assert study.chosen_cost(study.headline).gpu_hours == pytest.approx(1)
+    cost = study.chosen_cost(study.headline)
+    assert cost.gpu_hours == pytest.approx(with_failures(cost.nodes, interval_h=1 / cost.size))
 
 
 def test_noise_rarely_asks_for_more_cores():
@@ -79,8 +80,8 @@ def test_a_whole_node_is_not_left_half_empty(tmp_path):
     speeds = {1: 100, 2: 180, 4: 300, 8: 520}
     slurm = {"gpus_per_node": 8, "options": {"exclusive": True}}
     folder = campaign_of(tmp_path, lambda run: speeds[run.gpus], {"gpus": [*speeds]}, slurm=slurm)
-    study = analyze(folder, budget=Budget(samples=5e8))
-    assert list(study.budget.billed[2:4]) == pytest.approx([4075, 2351], abs=1)
+    study = analyze(folder, budget=Budget(samples=5e8, margin=0.1))
+    assert list(study.budget.billed[2:4]) == pytest.approx([4074.5, 2350.7], abs=0.1)
     assert advice.request_advice(study)[1].startswith("Request 2,351 GPU-hours")
 
 
@@ -91,7 +92,9 @@ def test_extra_cores_are_billed_and_chosen_only_if_they_pay(tmp_path, gain, core
     speed = lambda run: 100 * run.gpus * (gain if run.cpus_per_gpu == 16 else 1)  # noqa: E731
     study = analyze(campaign_of(tmp_path, speed, grid, slurm=slurm), budget=HOUR_OF_1_GPU)
     assert study.headline.setup.cpus_per_gpu == cores
-    assert study.chosen_cost(study.headline).billed == pytest.approx(billed)
+    assert study.chosen_cost(study.headline).billed == pytest.approx(
+        billed * with_failures(interval_h=0.5 / (gain if cores == 16 else 1))
+    )
 
 
 @pytest.mark.parametrize(
@@ -104,10 +107,12 @@ def test_extra_cores_are_billed_and_chosen_only_if_they_pay(tmp_path, gain, core
 )
 def test_start_up_and_compilation_are_paid_in_every_job(tmp_path, metrics):
     campaign_of(tmp_path, lambda run: 100, {"gpus": [4]}, metrics, slurm={"max_time": "1h"})
-    short = analyze(tmp_path, budget=Budget(samples=60_000, runs=500)).budget.iloc[0]
-    assert (short.gpu_hours, short.jobs_per_run) == (pytest.approx(550), 1)
+    short = analyze(tmp_path, budget=Budget(samples=60_000, runs=500, margin=0.1)).budget.iloc[0]
+    hours = 5 / 60 + 10 / 60 * with_failures(interval_h=10 / 60, restart_h=5 / 60)
+    assert (short.gpu_hours, short.jobs_per_run) == (pytest.approx(4 * 550 * hours), 1)
     long = analyze(tmp_path, budget=Budget(samples=100 * 3600 * 10, margin=0))
-    assert long.budget.gpu_hours[0] == pytest.approx(4 * (10 + 11 * 5 / 60))
+    hours = 10 * with_failures(interval_h=55 / 60, restart_h=5 / 60)
+    assert long.budget.gpu_hours[0] == pytest.approx(4 * (hours + 11 * 5 / 60))
     assert "as 11 jobs of up to 1 hour" in advice.request_advice(long)[0]
 
 
@@ -172,7 +177,7 @@ def test_nothing_is_recommended_from_a_slow_network(tmp_path, per_node, recommen
     )
     study = analyze(tmp_path)
     assert study.to_dict()["series"][0]["recommended"] == recommended
-    assert "NCCL_SOCKET_IFNAME=ib0" in advice.network_alert(study.headline)
+    assert "NCCL_SOCKET_IFNAME=ib0" in str(study.findings_of("slow-network")[0])
     assert "falls" not in advice.size_advice(study.headline) + advice.paragraph(study)
 
 
@@ -189,7 +194,7 @@ def test_once_the_network_is_fixed_the_summary_rests_on_the_new_timings(tmp_path
         before, campaign_of(tmp_path / "after", lambda r: 100 * r.gpus, grid, slurm=slurm)
     )
     assert "ib0" in study.headline.label and study.headline.recommended.size == 8
-    (alert,) = advice.network_alerts(study)
+    (alert,) = map(str, study.findings_of("slow-network"))
     assert alert.startswith("For gpt2: Slow network on 8 GPUs")
     assert list(study.points.query("size == 8")["flags"].str.contains("slow-network")) == [1, 0]
 
@@ -223,7 +228,7 @@ class TestChosenSize:
     def test_the_unit_is_the_users(self, tmp_path):
         keywords = {"budget": HOUR_OF_1_GPU, "gpus": 2, "unit": "node-hours"}
         study = table_of(tmp_path, self.ROWS, gpus_per_node=4, **keywords)
-        assert advice.request_advice(study)[1].startswith("Request 0.500 node-hours")
+        assert advice.request_advice(study)[1].startswith("Request 0.501 node-hours")
         with pytest.raises(InputError, match="--unit"):
             table_of(tmp_path, self.ROWS, **keywords)
 

@@ -14,6 +14,7 @@ from support.results import (
     simulated,
     simulated_campaign,
     start_attempt,
+    with_failures,
 )
 
 
@@ -159,6 +160,17 @@ def test_warnings_and_stragglers_are_passed_on(tmp_path):
     assert analysis.headline.points[1].bottleneck == "straggler"
 
 
+def test_a_stored_finding_keeps_its_remedy_and_severity(tmp_path):
+    campaign = empty_campaign(tmp_path, slurm={"env": {"HF_TOKEN": "hf_hush_hush"}})
+    stored = {"check": "drift", "message": "drifts", "remedy": "drop hf_hush_hush"}
+    finish(campaign, campaign.runs[0], rate(10), warnings=[stored | {"severity": "note"}])
+    analysis = analyze(tmp_path)
+    assert list(analysis.warnings.message) == ["drifts; drop REDACTED"]
+    (finding,) = analysis.findings_of("drift")
+    assert (finding.remedy, finding.severity) == ("drop REDACTED.", "note")
+    assert str(finding) in analysis.caveats
+
+
 def test_a_script_that_ignores_the_scaling_is_pointed_out(tmp_path):
     campaign = empty_campaign(tmp_path, grid={"gpus": [1, 2], "scaling": "strong"})
     for run in campaign.runs:
@@ -257,9 +269,11 @@ class TestBudget:
         rows = analyze(folder, budget=Budget(tokens="3.6B", runs=2, margin=0.25)).budget
         assert list(rows["size"]) == [1, 2, 8, 16, 32]
         assert list(rows.forecast) == [False, False, False, True, True]
-        columns = ["wall_hours", "gpu_hours", "node_hours", "core_hours", "energy_kwh", "billed"]
-        assert list(rows.loc[1, columns]) == pytest.approx([500, 2500, 1250, 10_000, 625, 40_000])
-        assert list(rows.loc[2, columns]) == pytest.approx([200, 4000, 1000, 16_000, 1000, 32_000])
+        assert list(rows.wall_hours[1:3]) == pytest.approx([500, 200])
+        amounts = rows[["gpu_hours", "node_hours", "core_hours", "energy_kwh", "billed"]]
+        on_2, on_8 = amounts.loc[1] / with_failures(), amounts.loc[2] / with_failures(nodes=2)
+        assert list(on_2) == pytest.approx([2500, 1250, 10_000, 625, 40_000])
+        assert list(on_8) == pytest.approx([4000, 1000, 16_000, 1000, 32_000])
         assert rows.request_low[3] < rows.gpu_hours[3] < rows.request_high[3]
         assert rows.energy_kwh[3:].isna().all()
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from hpcbench import InputError
 from hpcbench.analysis import analyze
-from hpcbench.analysis.budget import estimate_at
 from hpcbench.analysis.forecasting.next_runs import next_runs
+from hpcbench.analysis.forecasting.speed import speed_at
 from hpcbench.analysis.measurements import GPUS, SAMPLES, Repeat, Setup
 from hpcbench.analysis.series import build_families
 from hpcbench.store.attempt_files import Ended
@@ -47,7 +47,7 @@ def test_an_efficiency_far_over_100_supports_no_forecast(tmp_path, rows):
     assert analysis.forecast.empty
     assert any("no forecast" in text and "over 120%" in text for text in analysis.caveats)
     with pytest.raises(InputError, match=r"64 cannot be forecast .* over 120%"):
-        estimate_at(analysis.headline, 64)
+        speed_at(analysis.headline, 64)
 
 
 @pytest.mark.parametrize("serial", [0, 0.01, 0.1])

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from hpcbench.analysis.request.job_chain import Overheads, advised_interval, plan_chain
+from hpcbench.analysis.job_chain import Overheads, advised_interval, plan_chain
 from hpcbench.errors import SettingError
 
 OVERHEADS = st.builds(

@@ -69,7 +69,7 @@ def test_the_report_says_everything(campaign, pdf):
         "Run on 8 GPUs",
         "Use 4 cores per GPU",
         f"We request {rounded_up(request)} GPU-hours",
-        f"Baseline: {about(analysis.headline.baseline.details['tokens_per_s'])} tokens/s on 1 GPU",
+        f"Baseline: {about(analysis.headline.baseline.metrics.tokens_per_s)} tokens/s on 1 GPU",
         *("Weak scaling", "Cores per GPU", "Forecast and budget", "Method and provenance"),
         *("MFU", "21.00", "41.5", "456", "0.8125", "aten::addmm", "kWh", "step times drift"),
         *("torch 2.13.0", "#SBATCH --nodes=2", "8164_2", "repeats: 2"),

@@ -12,11 +12,11 @@ from pypdf import PdfReader
 from typer.testing import CliRunner
 
 from hpcbench import InputError
-from hpcbench.analysis.request.basis import alerts, assumptions
+from hpcbench.analysis.request.basis import assumptions
 from hpcbench.analysis.request.benchmark_facts import workload
 from hpcbench.analysis.request.costing import cost_proposal
 from hpcbench.analysis.request.proposal_file import read_proposal
-from hpcbench.analysis.request.reminders import reminders
+from hpcbench.analysis.request.proposal_findings import findings_of
 from hpcbench.analysis.request.request_tables import form_table, hours_table, request_table
 from hpcbench.cli import app
 from support.results import empty_campaign, finish, simulated, simulated_campaign
@@ -135,8 +135,26 @@ def test_an_amount_can_be_written_as_in_a_proposal(home, tokens):
 
 def test_a_far_forecast_and_the_size_of_an_epoch_are_pointed_out(home):
     proposal = costed(home, "experiments: [{name: a, from: xl, epochs: 3, gpus: 128}]")
-    assert "forecast from at most 16" in alerts(proposal)[0]
-    assert any("an epoch is the 80,000 samples" in text for text in reminders(proposal))
+    assert "forecast from at most 16" in findings_of(proposal)[0].message
+    assert any("an epoch is the 80,000 samples" in each.message for each in findings_of(proposal))
+
+
+def test_a_table_of_steps_that_counts_their_tokens_gives_the_time_of_a_step(tmp_path):
+    (tmp_path / "t.csv").write_text("gpus,steps/s,tokens per step\n1,2,4096\n")
+    text = "experiments: [{name: a, from: t.csv, steps: 7200, scaling: strong}]"
+    (row,) = costed(tmp_path, text).experiments
+    assert (row.step_time_s, row.hours.training) == pytest.approx((0.5, 1))
+
+
+def test_an_error_keeps_the_dashes_in_a_name_and_says_how_to_give_a_flag(tmp_path):
+    (tmp_path / "a --fp16.csv").write_text("gpus,tokens/s\n1,5\n")
+    with pytest.raises(
+        InputError, match="samples: a --fp16 counts tokens, not samples; give tokens"
+    ):
+        costed(tmp_path, "experiments: [{name: a, from: a --fp16.csv, samples: 5}]")
+    (tmp_path / "t.csv").write_text("gpus,time (s)\n1,10\n2,9\n")
+    with pytest.raises(InputError, match=r"from: .*--scaling strong.*a key of the experiment"):
+        costed(tmp_path, "experiments: [{name: a, from: t.csv}]")
 
 
 def test_cpu_ranks_are_never_counted_as_gpus(tmp_path):

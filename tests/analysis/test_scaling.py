@@ -11,6 +11,7 @@ from scipy import stats
 
 from hpcbench.analysis import analyze
 from hpcbench.analysis.measurements import GPUS, SAMPLES, Repeat, Setup
+from hpcbench.analysis.metrics import RunMetrics
 from hpcbench.analysis.points import bottleneck, next_point
 from hpcbench.analysis.series import build_families
 from hpcbench.analysis.statistics import Mean, interval
@@ -73,8 +74,8 @@ def test_intervals_cover_the_truth(repeats, baseline_noise, noise):
         return [measured(size, throughput / time) for time in times]
 
     for _ in range(trials):
-        baseline = next_point([], runs(2, 100, baseline_noise), {})
-        point = next_point([baseline], runs(8, 320, noise), {})
+        baseline = next_point([], runs(2, 100, baseline_noise))
+        point = next_point([baseline], runs(8, 320, noise))
         truths = {
             0.8: point.efficiency_ci,
             320: point.throughput_ci,
@@ -131,7 +132,7 @@ def test_the_fewest_cores_near_the_best(by_cores, expected):
 
 
 @pytest.mark.parametrize(
-    ("size", "details", "expected"),
+    ("size", "metrics", "expected"),
     [
         (4, {}, None),
         (4, {"data_wait_share": 0.01}, None),
@@ -142,8 +143,8 @@ def test_the_fewest_cores_near_the_best(by_cores, expected):
         (4, {"data_wait_share": 0.0, "comm_share": 0.12, "straggler_share": 0.3}, "straggler"),
     ],
 )
-def test_a_bottleneck_needs_a_measurement(size, details, expected):
-    assert bottleneck(size, details) == expected
+def test_a_bottleneck_needs_a_measurement(size, metrics, expected):
+    assert bottleneck(size, RunMetrics(**metrics)) == expected
 
 
 @given(

@@ -37,6 +37,12 @@ def released(name, command):
     return json.loads((FIXTURES / "expected" / f"{name}-{command}.json").read_text())
 
 
+def take_out_failures(row):
+    useful = row["wall_hours"] + row["startup_hours"]
+    for key in ("node_hours", "core_hours", "request"):
+        row[key] *= useful / (useful + row["lost_hours"])
+
+
 @pytest.mark.parametrize("name", FOLDERS)
 def test_the_states_and_hours_are_the_same(name):
     then, now = released(name, "status"), json_of("status", FOLDERS[name])
@@ -46,8 +52,15 @@ def test_the_states_and_hours_are_the_same(name):
 
 @pytest.mark.parametrize("name", ["script", "pack", "smoke", "search"])
 def test_the_analysis_is_the_same(name):
-    then, now = released(name, "analyze"), json_of("analyze", FOLDERS[name], "--samples", "10M")
-    assert differences(then, now) == {}
+    """But for the budget, whose margin was 10% by default, and which counted no failures."""
+    then = released(name, "analyze")
+    now = json_of("analyze", FOLDERS[name], "--samples", "10M", "--margin", "10%")
+    for series in now["series"]:
+        for row in series["budget"]:
+            take_out_failures(row)
+    for path, (end_then, end_now) in differences(then, now).items():
+        # A slower run loses more, so the ends of a range cannot be scaled back exactly.
+        assert "/request_range/" in path and end_then < end_now < 1.001 * end_then, path
     assert (len(now["series"]), now["excluded"]) == (len(then["series"]), then["excluded"])
 
 

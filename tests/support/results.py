@@ -1,5 +1,6 @@
 """Campaign folders with made-up results, written through the real classes."""
 
+import math
 import random
 
 from hpcbench.files import FORMAT
@@ -12,6 +13,12 @@ from hpcbench.store.result import Asked, Result
 from hpcbench.store.verdict import Verdict
 
 GIB = 2**30
+
+
+def with_failures(nodes=1, interval_h=1.0, restart_h=0.0):
+    """The time that an hour of training takes, at the 5 failures in 1,000 node-days assumed."""
+    rate = 5 / 1000 / 24 * nodes
+    return math.exp(rate * restart_h) * math.expm1(rate * interval_h) / (rate * interval_h)
 
 
 def empty_campaign(folder, name="gpt2", kind="benchmark", *, local=False, **sections):

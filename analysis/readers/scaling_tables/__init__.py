@@ -17,6 +17,7 @@ from hpcbench.analysis.measurements import (
     Repeat,
     Setup,
 )
+from hpcbench.analysis.metrics import RunMetrics
 from hpcbench.analysis.readers.read_options import AmbiguousError, Options
 from hpcbench.analysis.readers.scaling_tables import numbers
 from hpcbench.analysis.readers.scaling_tables.headings import SPEEDS, Column, size_unit
@@ -323,7 +324,7 @@ class _Table:
             per_node=self.per_node,
             throughput=throughput,
             time_s=time_s,
-            details=self._tokens(row, throughput),
+            metrics=RunMetrics(tokens_per_s=self._tokens(row, throughput)),
         )
 
     def _why_unreadable(self, row: SheetRow, *, has_size: bool) -> str:
@@ -340,15 +341,15 @@ class _Table:
             expected = "number"
         return f"`{column.heading}` is `{cell}`, not a positive {expected}"
 
-    def _tokens(self, row: SheetRow, throughput: float | None) -> dict[str, float]:
+    def _tokens(self, row: SheetRow, throughput: float | None) -> float | None:
         """The tokens a second, where a column gives the tokens in what the throughput counts."""
         rate, column = self.value.rate, self._tokens_column
         if not (rate and throughput and column):
-            return {}
+            return None
         tokens = numbers.parse_size(row[column])
         if not tokens:
-            return {}
-        return {"tokens_per_s": throughput * tokens / rate.period_s}
+            return None
+        return throughput * tokens / rate.period_s
 
     @cached_property
     def _tokens_column(self) -> Column | None:

@@ -1,18 +1,21 @@
 """One function for each kind of figure."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from hpcbench.analysis.budget import Cost
 from hpcbench.analysis.comparison import Pair
+from hpcbench.analysis.forecasting.speed import speed_at
+from hpcbench.analysis.metrics import RunMetrics
 from hpcbench.analysis.points import Point
 from hpcbench.analysis.recommendation import Candidate
-from hpcbench.analysis.reporting.describing import rate_key
+from hpcbench.analysis.reporting import describing
 from hpcbench.analysis.reporting.figures.canvas import (
     COLOURS,
     GREY,
@@ -26,18 +29,19 @@ from hpcbench.analysis.reporting.figures.canvas import (
     with_legend,
 )
 from hpcbench.analysis.series import Family, Series
-from hpcbench.analysis.statistics import Interval, interval
+from hpcbench.analysis.statistics import interval
 from hpcbench.text import capital, one_line, whole
 
 TALLEST_BAR = 1.5
 """The efficiency at which an interval is cut off, so that it does not flatten the rest."""
-_PHASES = {
-    "data_wait_s": ("Data wait", "#D55E00", "////"),
-    "forward_s": ("Forward", "#9AD0F0", ""),
-    "backward_s": ("Backward", "#0072B2", ""),
-    "optimizer_s": ("Optimizer", "#F0E442", "...."),
-    "rest": ("Rest of the step", "#E4E4E4", "\\\\\\\\"),
-}
+_PHASES: list[tuple[str, Callable[[RunMetrics], float | None] | None, str, str]] = [
+    ("Data wait", lambda metrics: metrics.data_wait_s, "#D55E00", "////"),
+    ("Forward", lambda metrics: metrics.forward_s, "#9AD0F0", ""),
+    ("Backward", lambda metrics: metrics.backward_s, "#0072B2", ""),
+    ("Optimizer", lambda metrics: metrics.optimizer_s, "#F0E442", "...."),
+    ("Rest of the step", None, "#E4E4E4", "\\\\\\\\"),
+]
+"""Each phase's label, its seconds, and its colour and hatching."""
 
 
 def scaling(
@@ -54,58 +58,73 @@ def scaling(
     """
     figure, (left, right) = new_panels(2, height)
     members = list(lines)
-    points = [point for series in members for point in series.points]
-    sizes, (key, unit) = sorted({point.size for point in points}), rate_key(*members)
-
-    by_nodes = not marked and all(s.choice.by_nodes and s.choice.candidates[1:] for s in members)
-    judged: dict[Series, Sequence[Candidate]] = {
-        series: series.choice.candidates
-        if by_nodes
-        else [Candidate(p, p.efficiency, p.efficiency_ci) for p in series.points]
-        for series in members
-    }
-
-    def speed(point: Point) -> tuple[float, Interval | None]:
-        if not absolute:
-            return point.speedup, point.speedup_ci
-        value = point.to_dict()[key]
-        return value, interval(value, point.cost)
-
-    for index, (series, label) in enumerate(lines.items()):
-        at = [point.size for point in series.points]
-        # After a space, since matplotlib hides a label that starts with an underscore.
-        draw_line(left, index, at, [speed(point) for point in series.points], f" {label}")
-        at = [each.point.size for each in judged[series]]
-        draw_line(right, index, at, [(c.efficiency, c.efficiency_ci) for c in judged[series]])
-    speeds = [speed(point)[0] for point in points]
-    if absolute and key != "time_s" and not members[0].setup.work_grows:
-        per_device = max(speed(s.baseline)[0] / s.baseline.size for s in members)
-        ideal = [per_device * size for size in sizes]
-        left.plot(sizes, ideal, color=GREY, lw=0.8, label="Ideal", zorder=1)
-        speeds += ideal
+    sizes = sorted({point.size for series in members for point in series.points})
+    # After a space, since matplotlib hides a label that starts with an underscore.
+    labelled = {series: f" {label}" for series, label in lines.items()}
     if absolute:
-        log_axis(left, speeds, f"{'Time' if key == 'time_s' else 'Throughput'} ({unit})")
+        _draw_speeds(left, labelled, sizes)
     else:
-        for index, start in enumerate(sorted({series.baseline.size for series in members})):
-            look: dict[str, Any] = {"color": GREY, "lw": 0.8, "label": "" if index else "Ideal"}
-            left.plot([start, sizes[-1]], [1, sizes[-1] / start], zorder=1, **look)
-        log_axis(left, [*speeds, sizes[-1] / sizes[0]], "Speed-up", base=2)
-    right.axhline(1, color=GREY, linewidth=0.8, zorder=1)
-    if marked:
-        look = {"marker": "o", "ms": 9, "mfc": "none", "color": "black", "ls": "", "mew": 0.8}
-        right.plot(*zip(*marked, strict=True), label="Production size", **look)
-    else:
-        right.axhline(members[0].threshold, color=GREY, lw=0.8, linestyle="--", label="Threshold")
-    drawn = [each for candidates in judged.values() for each in candidates]
-    bars = [min(each.efficiency_ci[1], TALLEST_BAR) for each in drawn if each.efficiency_ci]
-    highest = max([*bars, *(each.efficiency for each in drawn)])
-    label = "Efficiency per node" if by_nodes else "Parallel efficiency"
-    right.set(ylim=(0, highest * 1.1), ylabel=label)
-    right.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    for axes, shown in ((left, sizes), (right, sorted({*sizes, *(size for size, _ in marked)}))):
+        _draw_speedups(left, labelled, sizes)
+    _draw_efficiencies(right, members, marked)
+    with_marks = sorted({*sizes, *(size for size, _ in marked)})
+    for axes, shown in ((left, sizes), (right, with_marks)):
         size_axis(axes, shown, members[0].setup.unit, 9)
         shade_nodes(axes, members, shown, labelled=axes is right)
     return with_legend(figure)
+
+
+def _draw_speeds(axes: Axes, lines: Mapping[Series, str], sizes: Sequence[int]) -> None:
+    key, unit = describing.rate_key(*lines)
+    drawn, per_device = [], 0.0
+    for index, (series, label) in enumerate(lines.items()):
+        at = [point.size for point in series.points]
+        speeds = [describing.speed(speed_at(series, size), *lines)[0] for size in at]
+        bars = [interval(v, point.cost) for v, point in zip(speeds, series.points, strict=True)]
+        draw_line(axes, index, at, list(zip(speeds, bars, strict=True)), label)
+        drawn += speeds
+        per_device = max(per_device, speeds[0] / at[0])
+    if key != "time_s" and not next(iter(lines)).setup.work_grows:
+        ideal = [per_device * size for size in sizes]
+        axes.plot(sizes, ideal, color=GREY, lw=0.8, label="Ideal", zorder=1)
+        drawn += ideal
+    log_axis(axes, drawn, f"{'Time' if key == 'time_s' else 'Throughput'} ({unit})")
+
+
+def _draw_speedups(axes: Axes, lines: Mapping[Series, str], sizes: Sequence[int]) -> None:
+    for index, (series, label) in enumerate(lines.items()):
+        at = [point.size for point in series.points]
+        draw_line(axes, index, at, [(p.speedup, p.speedup_ci) for p in series.points], label)
+    for index, start in enumerate(sorted({series.baseline.size for series in lines})):
+        look: dict[str, Any] = {"color": GREY, "lw": 0.8, "label": "" if index else "Ideal"}
+        axes.plot([start, sizes[-1]], [1, sizes[-1] / start], zorder=1, **look)
+    speedups = [point.speedup for series in lines for point in series.points]
+    log_axis(axes, [*speedups, sizes[-1] / sizes[0]], "Speed-up", base=2)
+
+
+def _draw_efficiencies(
+    axes: Axes, members: Sequence[Series], marked: Sequence[tuple[int, float]]
+) -> None:
+    by_nodes = not marked and all(s.choice.by_nodes and s.choice.candidates[1:] for s in members)
+    tops = []
+    for index, series in enumerate(members):
+        judged = series.choice.candidates
+        if not by_nodes:
+            judged = [Candidate(p, p.efficiency, p.efficiency_ci) for p in series.points]
+        at = [each.point.size for each in judged]
+        draw_line(axes, index, at, [(each.efficiency, each.efficiency_ci) for each in judged])
+        for each in judged:
+            tops.append(each.efficiency)
+            if each.efficiency_ci:
+                tops.append(min(each.efficiency_ci[1], TALLEST_BAR))
+    axes.axhline(1, color=GREY, linewidth=0.8, zorder=1)
+    if marked:
+        look: dict[str, Any] = {"marker": "o", "ms": 9, "mfc": "none", "color": "black", "mew": 0.8}
+        axes.plot(*zip(*marked, strict=True), ls="", label="Production size", **look)
+    else:
+        axes.axhline(members[0].threshold, color=GREY, lw=0.8, linestyle="--", label="Threshold")
+    label = "Efficiency per node" if by_nodes else "Parallel efficiency"
+    axes.set(ylim=(0, max(tops) * 1.1), ylabel=label)
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 
 
 def time_and_cost(series: Series, costs: Sequence[Cost]) -> Figure:
@@ -138,7 +157,8 @@ def heat_map(family: Family) -> Figure:
         for point in series.points:
             cell = row, sizes.index(point.size)
             relative[cell] = family.best[point.size] / point.cost.value
-            wait[cell] = point.details.get("data_wait_share", np.nan)
+            if point.metrics.data_wait_share is not None:
+                wait[cell] = point.metrics.data_wait_share
     floor = min(0.9, float(np.nanmin(relative)))
     shade = (relative - floor) / (1 - floor)
     maps = [("Speed, as a share of the best at that size", relative, shade)]
@@ -168,26 +188,16 @@ def heat_map(family: Family) -> Figure:
     return figure
 
 
+def points_with_phases(series: Series) -> list[Point]:
+    return [p for p in series.points if p.time_s and p.metrics.data_wait_s is not None]
+
+
 def breakdown(series: Series) -> Figure:
     """Each size's step in its phases, beside what communication costs and the MFU."""
-    points = [point for point in series.points if point.time_s and "data_wait_s" in point.details]
-    shares = {
-        label: values
-        for key, label in (("comm_share", "Lost to communication"), ("mfu", "MFU"))
-        if (values := {n: p.details[key] for n, p in enumerate(points) if key in p.details})
-        and len(points) > 1
-    }
+    points = points_with_phases(series)
+    shares = _shares(points) if len(points) > 1 else {}
     figure, panels = new_panels(1 + len(shares), 2.2 if shares else 1.8)
-    steps = np.array([point.time_s for point in points], float)
-    bottom = np.zeros(len(points))
-    for key, (label, colour, hatch) in _PHASES.items():
-        parts = np.array([point.details.get(key, 0.0) for point in points]) / steps
-        parts = np.clip(1 - bottom, 0, None) if key == "rest" else parts
-        if parts.max() > (0.005 if key == "rest" else 0):
-            look: dict[str, Any] = {"color": colour, "hatch": hatch, "ec": "#333333", "lw": 0.4}
-            panels[0].bar(range(len(points)), parts, 0.62, bottom=bottom, label=label, **look)
-            bottom += parts
-    panels[0].set_ylabel("Share of a step")
+    _draw_phases(panels[0], points)
     for axes, (label, values) in zip(panels[1:], shares.items(), strict=True):
         draw_line(axes, 0, list(values), [(share, None) for share in values.values()])
         axes.set_ylabel(label)
@@ -200,6 +210,32 @@ def breakdown(series: Series) -> Figure:
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     return with_legend(figure)
+
+
+def _shares(points: Sequence[Point]) -> dict[str, dict[int, float]]:
+    """For each share that was measured, its value by the point's position."""
+    shares: dict[str, dict[int, float]] = {"Lost to communication": {}, "MFU": {}}
+    for position, point in enumerate(points):
+        if point.metrics.comm_share is not None:
+            shares["Lost to communication"][position] = point.metrics.comm_share
+        if point.metrics.mfu is not None:
+            shares["MFU"][position] = point.metrics.mfu
+    return {label: values for label, values in shares.items() if values}
+
+
+def _draw_phases(axes: Axes, points: Sequence[Point]) -> None:
+    steps = np.array([point.time_s for point in points], float)
+    bottom = np.zeros(len(points))
+    for label, seconds, colour, hatch in _PHASES:
+        if seconds is None:
+            parts, least = np.clip(1 - bottom, 0, None), 0.005
+        else:
+            parts, least = np.array([seconds(point.metrics) or 0.0 for point in points]) / steps, 0
+        if parts.max() > least:
+            look: dict[str, Any] = {"color": colour, "hatch": hatch, "ec": "#333333", "lw": 0.4}
+            axes.bar(range(len(points)), parts, 0.62, bottom=bottom, label=label, **look)
+            bottom += parts
+    axes.set_ylabel("Share of a step")
 
 
 def ratios(pairs: Sequence[Pair]) -> Figure:
