@@ -10,10 +10,10 @@ from hpcbench.analysis.metrics import NOTHING_MEASURED, RunMetrics
 from hpcbench.analysis.timing import METHODS, Method, Timing
 from hpcbench.errors import InputError
 from hpcbench.findings import Finding
+from hpcbench.probe.records import Exchange, Operator
 from hpcbench.spec import Scaling
 from hpcbench.store.folder import Attempt, Campaign
 from hpcbench.store.identity import PROGRAM_KEYS, Traits, displayed
-from hpcbench.store.result import Exchange, Operator
 
 _STEPS = {
     *("it", "its", "iter", "iters", "iteration", "iterations", "step", "steps", "timesteps"),

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from hpcbench.store.result import Checkpoint, Metrics, Result, StageMemory
+from hpcbench.probe.records import Checkpoint, StageMemory
+from hpcbench.store.result import Metrics, Result
 
 _SPEEDS = ("samples_per_s", "step_time_s", "program_time_s", "program_rate")
 """These have no column: a point gives them as its throughput and its time."""

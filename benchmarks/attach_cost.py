@@ -10,9 +10,11 @@ from attach_accuracy import WARMUP, make_loop, run_script
 
 
 def measure(device: str, out: str) -> None:
-    """In the job, which leaves the measuring to a script that imports the Recorder."""
-    from hpcbench import Recorder  # noqa: F401
-    from hpcbench.probe.attach.session import Session
+    """In the job, whose own probe is detached, so that one can come and go."""
+    from hpcbench.probe.attach import session
+
+    own = session.start()
+    own.detach()
 
     def step_s() -> float:
         loop, times = make_loop(device, width=2, layers=1), []
@@ -25,8 +27,9 @@ def measure(device: str, out: str) -> None:
     pairs = []
     for _ in range(7):
         plain_s = step_s()
-        with Session(print):
-            pairs.append((step_s() - plain_s, plain_s))
+        attached = session.Session(own.settings)
+        pairs.append((step_s() - plain_s, plain_s))
+        attached.program_ended(None)
     Path(out).write_text(json.dumps(sorted(pairs)[3]))
 
 

@@ -33,7 +33,6 @@ PACKAGES = {
     "rich": "rich",
     "ruamel.yaml": "ruamel",
     "charset-normalizer": "charset_normalizer",
-    "nvidia-ml-py": "pynvml",
 }
 """What it needs, with the name that each is imported by."""
 TESTS_SHARE = 0.45
@@ -108,7 +107,7 @@ def gpt2(device: str) -> tuple[dict[str, Any], int]:
 
 
 def run_benchmark(name: str, device: str, folder: Path, deadline: float) -> dict[str, Any]:
-    from support.ranks import result_in, write_job
+    from support.ranks import job_environment, result_in, write_job
 
     workload, size = gpt2(device)
     attempt = write_job(
@@ -119,11 +118,11 @@ def run_benchmark(name: str, device: str, folder: Path, deadline: float) -> dict
         grid={"gpus": 1, "cpus_per_gpu": len(os.sched_getaffinity(0))},
         measure={"max_time": "15s"} if device == "cuda" else {"warmup_steps": 3, "steps": 20},
     )
-    if error := run_until(deadline, "-m", "hpcbench.workloads", HPCBENCH_ATTEMPT=str(attempt)):
+    if error := run_until(deadline, "-m", "hpcbench.workloads", **job_environment(attempt)):
         return {"error": error}
     result = result_in(attempt)
     if result.invalid:
-        return {"error": result.invalid[0].message}
+        return {"error": str(result.invalid[0])}
     return {
         "device_name": result.observed.device_name,
         "precision": result.observed.dtype,

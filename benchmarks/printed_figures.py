@@ -26,7 +26,7 @@ def read(log: Path) -> tuple[float, float]:
     (job,) = make_jobs(spec, expand(spec), "cpu")
     assert job.workload.output
     started = time.process_time()
-    assert printed_measurement(job, job.workload.output, [log])["metrics"].step_time_s == 0.9
+    assert printed_measurement(job, job.workload.output, [log]).metrics.step_time_s == 0.9
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return time.process_time() - started, peak / (1e6 if sys.platform == "darwin" else 1e3)
 

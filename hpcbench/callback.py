@@ -1,20 +1,22 @@
 """`trainer.add_callback(BenchmarkCallback())`: measures a Hugging Face Trainer."""
 
+from __future__ import annotations
+
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from traceback import walk_stack
-from typing import Any, Self
+from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback
 
-from hpcbench.probe.flops.batch_shapes import BatchShapes
 from hpcbench.probe.measurement import Measurement
 from hpcbench.probe.rank_sync import has_group
-from hpcbench.probe.sensors.loaders import batch_size_of
+from hpcbench.probe.sensors.batches import LoaderPass
+from hpcbench.probe.stopping import MIN_WARMUP
 from hpcbench.probe.timeline import Pause
 
 
@@ -25,26 +27,24 @@ class BenchmarkCallback(TrainerCallback):
     """
 
     def __init__(self) -> None:
-        self._shapes = BatchShapes()
         self._shared: Measurement | None = None
-        self._tokens_in: Callable[[Any], Any] = _count_tokens
+        self._on_batch: Callable[[dict[str, Any]], None] | None = None
         self._undo = ExitStack()
         self._in_step = self._awaits_batch = self._fetched = False
         self._idle_since = time.perf_counter()
-        self._rows: list[int] = []
-        self._tokens: list[Any] = []
+        self._loader_pass: LoaderPass | None = None
         self._losses: list[torch.Tensor] = []
         self._loss_is_partial = False
-        self._substeps = self._trained = 0
+        self._trained = 0
         self._loss_scale: Any = 0.0
 
     @classmethod
     def within(
-        cls, measurement: Measurement, shapes: BatchShapes, count_tokens: Callable[[Any], Any]
-    ) -> Self:
+        cls, measurement: Measurement, on_batch: Callable[[dict[str, Any]], None]
+    ) -> BenchmarkCallback:
         """For hpcbench's own engine: drive a measurement that the caller will finish."""
         callback = cls()
-        callback._shared, callback._shapes, callback._tokens_in = measurement, shapes, count_tokens
+        callback._shared, callback._on_batch = measurement, on_batch
         return callback
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -56,10 +56,8 @@ class BenchmarkCallback(TrainerCallback):
         # On the outermost wrapper, hooks stay out of compiled graphs and DataParallel's replicas.
         outer = trainer.model_wrapped if trainer else model
         measurement.watch(outer)
-        measurement.watch_loader(loader := objects.get("train_dataloader"))
-        self._batch_size = batch_size_of(loader)
-        if self._batch_size and args.accelerator_config.split_batches:
-            self._batch_size = state.train_batch_size // args.world_size
+        measurement.watch_loader(objects.get("train_dataloader"))
+        measurement.counter.use_model(model)
         untraced: Any = torch.compiler.disable
         self._undo.callback(
             outer.register_forward_pre_hook(untraced(self._before_forward), with_kwargs=True).remove
@@ -73,6 +71,9 @@ class BenchmarkCallback(TrainerCallback):
             self._undo.callback(own.pop, "get_batch_samples")
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        loader = objects.get("train_dataloader")
+        self._loader_pass = LoaderPass(loader) if hasattr(loader, "batch_sampler") else None
+        self._micro_batch = args.per_device_train_batch_size
         self._measurement.begin()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -80,10 +81,13 @@ class BenchmarkCallback(TrainerCallback):
         self._measurement.mark("collective" if self._fetched else "wait")
         self._fetched = False
         self._in_step = self._awaits_batch = True
+        if not self._shared:
+            # The callback is not told where the backward pass begins, so it counts on a copy.
+            self._measurement.counter.flops.begin_step(self._measurement.steps + 1, on_copy=True)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        self._measurement.mark("backward" if self._rows else "other")
-        self._substeps += 1
+        self._measurement.mark("other" if self._awaits_batch else "backward")
+        self._measurement.counter.backward()
         self._awaits_batch = True
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -93,12 +97,11 @@ class BenchmarkCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         measurement = self._measurement
         measurement.mark("optimizer")
-        samples = self._samples(ends_epoch=state.epoch % 1 == 0)
-        tokens = sum(self._tokens) if len(self._tokens) == self._substeps else None
+        samples, tokens = measurement.counter.end_step(decide=measurement.steps < MIN_WARMUP)
         measurement.step(samples, tokens, self._loss(args), self._skipped(objects["optimizer"]))
         self._trained += (samples or 0) * args.world_size
         self._idle_since = time.perf_counter()
-        self._rows, self._tokens, self._losses, self._substeps = [], [], [], 0
+        self._losses = []
         if measurement.done:
             control.should_training_stop = True
 
@@ -113,7 +116,7 @@ class BenchmarkCallback(TrainerCallback):
         if not self._is_training():
             return
         seconds, sizes = self._leave_out("checkpoint"), {}
-        if self._measurement.job and args.should_save:
+        if self._measurement.settings and args.should_save:
             files = Path(args.output_dir, f"checkpoint-{state.global_step}").rglob("*")
             sizes = {file: file.stat().st_size for file in files if file.is_file()}
             self._measurement.mark("checkpoint")
@@ -142,7 +145,8 @@ class BenchmarkCallback(TrainerCallback):
         self._undo.close()
         if not self._shared:
             with closing(self._measurement) as measurement:
-                measurement.count_flops(self._shapes, self._model)
+                measurement.counter.describe(measurement.notes)
+                measurement.count_flops()
                 measurement.finish()
         del self._measurement
 
@@ -154,45 +158,38 @@ class BenchmarkCallback(TrainerCallback):
         self._undo.close()
         if not self._shared:
             self._measurement.close()
-        self._shapes, self._in_step = BatchShapes(), False
-        self._rows, self._tokens, self._losses, self._substeps = [], [], [], 0
-
-    def _samples(self, *, ends_epoch: bool) -> int | None:
-        """By the loader's batch size, if it has one: a collator may join or repeat rows."""
-        size, seen_all = self._batch_size, len(self._rows) == self._substeps
-        if size is None:
-            return sum(self._rows) if seen_all else None
-        last = min(size, self._rows[-1]) if seen_all and ends_epoch else size
-        return (self._substeps - 1) * size + last
+        self._in_step, self._losses = False, []
 
     def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
         self._measurement.mark("other")
         self._fetched = True
         for batch in batches:
             self._measurement.mark("wait")
+            if self._loader_pass:
+                samples = self._loader_pass.samples_in(batch, self._micro_batch)
+                self._measurement.counter.fetched.append(samples)
             yield batch
         self._measurement.mark("wait")
 
     def _leave_out(self, pause: Pause) -> float:
         """Book the time since the step as a pause, and return it."""
         # Only rank 0 writes, and the others must not wait for it inside their next step.
-        if self._measurement.job and has_group():
+        if self._measurement.settings and has_group():
             torch.distributed.barrier()
         self._measurement.mark(pause)
         since, self._idle_since = self._idle_since, time.perf_counter()
         return self._idle_since - since
 
     def _before_forward(self, model: object, inputs: Any, batch: dict[str, Any]) -> None:
-        if not (self._in_step and self._awaits_batch):
+        if not self._in_step:
+            return
+        self._measurement.counter.forward(self._model, inputs, batch, repeated=False)
+        if not self._awaits_batch:
             return
         self._awaits_batch = False
-        tensors = [v for v in (*inputs, *batch.values()) if torch.is_tensor(v) and v.dim()]
-        if tensors:
-            self._rows.append(len(tensors[0]))
-            self._measurement.saw(tensors)
-            self._shapes.add(batch)
-        if (tokens := self._tokens_in(batch)) is not None:
-            self._tokens.append(tokens)
+        self._measurement.saw([*inputs, *batch.values()])
+        if self._on_batch:
+            self._on_batch(batch)
         self._loss_is_partial = batch.get("num_items_in_batch") is not None
 
     def _after_forward(self, model: object, inputs: object, outputs: Any) -> None:
@@ -225,10 +222,3 @@ def _calling_trainer() -> Any:
     """Trainer hands its callbacks neither itself nor the model's wrappers."""
     callers = (frame.f_locals.get("self") for frame, _ in walk_stack(sys._getframe()))
     return next((caller for caller in callers if isinstance(caller, Trainer)), None)
-
-
-def _count_tokens(batch: Mapping[str, Any]) -> Any:
-    mask, input_ids = batch.get("attention_mask"), batch.get("input_ids")
-    if input_ids is None:
-        return None
-    return mask.count_nonzero() if mask is not None and mask.dim() == 2 else input_ids.numel()

@@ -1,11 +1,15 @@
 """The Recorder: measures any training loop, in three added lines."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Literal, Self, SupportsFloat, TypeVar, get_args
+from typing import TYPE_CHECKING, Literal, SupportsFloat, TypeVar, get_args
 
 from hpcbench.errors import InputError, suggest
+from hpcbench.probe.failures import is_success
 from hpcbench.probe.measurement import Measurement, Overrun
+from hpcbench.probe.stopping import MIN_WARMUP
 from hpcbench.probe.timeline import Phase
 
 if TYPE_CHECKING:
@@ -17,7 +21,7 @@ _NAMED_PAUSES = ("validation", "checkpoint")
 
 
 class Recorder:
-    """Times a loop's steps, and inside an hpcbench job writes the attempt's result.
+    """Times a loop's steps, and inside an hpcbench job records them for its result.
 
         with Recorder() as recorder:
             for batch in recorder.timed(loader):
@@ -33,23 +37,30 @@ class Recorder:
     """
 
     def __init__(
-        self, model: "torch.nn.Module | None" = None, *, flops_per_sample: float | None = None
+        self, model: torch.nn.Module | None = None, *, flops_per_sample: float | None = None
     ) -> None:
         self._model, self._flops_per_sample = model, flops_per_sample
         self._measurement: Measurement | None = None
         self._between_passes = False
+        self._counts_batches = False
+        """Until the script has shown that it counts for itself."""
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Recorder:
         self._measurement = Measurement()
-        self._measurement.notes.flops_per_sample = self._flops_per_sample
+        if self._flops_per_sample is not None:
+            self._measurement.notes.flops_per_sample = float(self._flops_per_sample)
         if self._model is not None:
             self._measurement.watch(self._model)
+            self._measurement.counter.use_model(self._model)
+            self._counts_batches = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         overrun = isinstance(error, Overrun)
         with closing(self.measurement):
-            if error is None or overrun or (isinstance(error, SystemExit) and not error.code):
+            if self._counts_batches and self.measurement.steps:
+                self.measurement.counter.describe(self.measurement.notes)
+            if error is None or overrun or is_success(error):
                 self.measurement.finish()
             else:
                 self.measurement.finish_after(error)
@@ -82,6 +93,8 @@ class Recorder:
         for batch in loader:
             mark("wait")
             measurement.saw(batch)
+            if self._counts_batches:
+                measurement.counter.whole_batch(self._model, batch)
             yield batch
             if measurement.done:
                 return
@@ -92,7 +105,7 @@ class Recorder:
 
     def step(
         self,
-        samples: SupportsFloat,
+        samples: SupportsFloat | None = None,
         tokens: SupportsFloat | None = None,
         *,
         loss: SupportsFloat | None = None,
@@ -101,9 +114,18 @@ class Recorder:
 
         Under gradient accumulation, those are the sums over its batches.
         Each value may be a tensor on the GPU: it is read later, without making the host wait.
+        Given the model and no `samples`, the Recorder counts those in the batches of `timed`.
         """
         measurement = self.measurement
-        measurement.notes.script_counts = True
+        if samples is not None:
+            measurement.notes.script_counts, self._counts_batches = True, False
+        elif self._counts_batches:
+            samples, counted = measurement.counter.end_step(decide=measurement.steps < MIN_WARMUP)
+            tokens = counted if tokens is None else tokens
+        else:
+            raise InputError(
+                "recorder.step(): give it samples in every step, or write Recorder(model)"
+            )
         measurement.step(samples, tokens, loss)
 
     def mark(self, phase: Phase) -> None:

@@ -8,6 +8,9 @@ from support.cluster import PACKAGES, Cluster, missing_programs
 from support.fabric import Fabric, why_no_fabric
 from support.preloaded import preloaded_environment
 
+NO_SLURM = "needs Slurm's programs"
+GET_SLURM = f"apt-get install {PACKAGES}"
+
 with suppress(ImportError):  # a GPU node may lack it, and the GPU tests do not use it
     from hypothesis import HealthCheck, settings
 
@@ -95,7 +98,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     stop = pytest.fail if item.config.getoption("--require-slurm") else pytest.skip
     if item.get_closest_marker("slurm") and missing_programs():
-        stop(f"needs Slurm's programs: apt-get install {PACKAGES}")
+        stop(f"{NO_SLURM}: {GET_SLURM}")
     if item.get_closest_marker("fabric") and why_no_fabric():
         stop(why_no_fabric())
     if item.get_closest_marker("gpu") and item.config.getoption("--device") == "cuda":
@@ -103,6 +106,15 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+def pytest_unconfigure(config):
+    """After pytest's own summary, so that it is the last line."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    skipped = reporter.stats.get("skipped", []) if reporter else []
+    count = sum(NO_SLURM in str(report.longrepr) for report in skipped)
+    if count and not hasattr(config, "workerinput"):
+        reporter.write_line(f"{count} Slurm tests were skipped. To run them: {GET_SLURM}")
 
 
 @pytest.fixture(autouse=True)

@@ -18,8 +18,9 @@ from hpcbench.analysis.reporting.sections import comparison_document, scaling_do
 from hpcbench.analysis.reporting.table_files import as_csv, as_latex
 from hpcbench.analysis.reporting.tables import Table
 from hpcbench.analysis.study import Study
+from hpcbench.atomic_files import draft_name, write_atomic
 from hpcbench.errors import InputError
-from hpcbench.files import draft_name, read_record, write_atomic
+from hpcbench.files import read_record
 from hpcbench.store.folder import is_campaign
 from hpcbench.text import one_line
 

@@ -7,8 +7,8 @@ from typing import Literal
 from hpcbench.analysis.request.costing import Proposal, cost_proposal
 from hpcbench.analysis.request.proposal_file import STARTER, read_proposal
 from hpcbench.analysis.request.request_tables import FORMS, Form
+from hpcbench.atomic_files import write_once
 from hpcbench.errors import InputError
-from hpcbench.files import write_once
 
 __all__ = ["STARTER", "pdf_of", "request", "write_starter"]
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from hpcbench.atomic_files import write_once
 from hpcbench.errors import HpcbenchError, InputError
-from hpcbench.files import write_once
 from hpcbench.nested import flatten
 from hpcbench.redaction import redact, redact_text
 from hpcbench.spec import Spec

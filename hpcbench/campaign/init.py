@@ -11,9 +11,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from hpcbench.atomic_files import write_once
 from hpcbench.campaign.plan import exported_cluster
 from hpcbench.errors import InputError
-from hpcbench.files import write_once
 from hpcbench.slurm.discovery import accounts_of, discover
 from hpcbench.slurm.gpu_memory import gpu_memory_of
 from hpcbench.slurm.limits import Limits, limits_from

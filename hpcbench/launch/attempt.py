@@ -1,10 +1,11 @@
-"""An attempt while it has its nodes, and how its work ended."""
+"""An attempt while it has its nodes: where its program starts, and how its work ended."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from hpcbench.cluster.kit.reachability import Route
 from hpcbench.launch.allocation import Allocation
 from hpcbench.store.attempt_files import CANCELLED, StopReason
 from hpcbench.store.job import Job
@@ -26,6 +27,29 @@ class RunningAttempt:
         if (self.folder / CANCELLED).exists():
             return "cancel"
         return "signal" if self.interrupted() else None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Where and when an attempt runs."""
+
+    folder: Path
+    allocation: Allocation
+    """Narrowed to the attempt's own nodes."""
+    address: str
+    port: int
+    started: float
+    mark: str
+    """Unique to the attempt: its processes carry it."""
+    routes: Sequence[Route] = ()
+    probe_port: int = 0
+    """Where the first node answers the others, on each of `routes`."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Further ones for the ranks."""
+
+    @property
+    def campaign(self) -> Path:
+        return self.folder.parents[2]
 
 
 class Ending(NamedTuple):

@@ -3,55 +3,26 @@
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcbench.cluster.kit.reachability import Route
-from hpcbench.launch import containers, torchrun
-from hpcbench.launch.allocation import Allocation, time_limit_signal
+from hpcbench.launch import containers
+from hpcbench.launch.allocation import time_limit_signal
+from hpcbench.launch.attempt import Launch
+from hpcbench.launch.launchers import PROBE_FOLDER, START, Launcher, launcher_of, python_of
 from hpcbench.launch.node import EXPORTS, NODE_RANK
-from hpcbench.redaction import credentials
-from hpcbench.slurm.batch_script import srun_command
-from hpcbench.store import program
-from hpcbench.store.attempt_files import STOPPED, WARNINGS
-from hpcbench.store.job import (
+from hpcbench.launch.probe_settings import probe_settings
+from hpcbench.probe.settings import (
     ATTEMPT_VARIABLE,
     DEADLINE_VARIABLE,
+    SETTINGS_VARIABLE,
     STARTED_VARIABLE,
-    USER_FILES,
-    Job,
+    STOPPED,
 )
+from hpcbench.slurm.batch_script import srun_command
+from hpcbench.store.attempt_files import WARNINGS
+from hpcbench.store.job import Job
 
 _PACKAGE = Path(__file__).parents[1]
-_HOST_LAUNCHER = (
-    "import runpy, sys; package = sys.modules['hpcbench'] = type(sys)('hpcbench'); "
-    "package.__path__ = [sys.argv.pop(1)]; runpy.run_module('hpcbench.launch.node', {}, '__main__')"
-)
-"""Runs this release's node launcher inside an image, which may hold another release."""
-
-
-@dataclass(frozen=True)
-class Launch:
-    """Where and when an attempt runs."""
-
-    folder: Path
-    allocation: Allocation
-    """Narrowed to the attempt's own nodes."""
-    address: str
-    port: int
-    started: float
-    mark: str
-    """Unique to the attempt: its processes carry it."""
-    routes: Sequence[Route] = ()
-    probe_port: int = 0
-    """Where the first node answers the others, on each of `routes`."""
-    variables: Mapping[str, str] = field(default_factory=dict)
-    """Further ones for the ranks."""
-
-    @property
-    def campaign(self) -> Path:
-        return self.folder.parents[2]
 
 
 def command_line(job: Job, launch: Launch) -> list[str]:
@@ -65,28 +36,26 @@ def command_line(job: Job, launch: Launch) -> list[str]:
         srun.append(f"--nodelist={','.join(launch.allocation.hosts)}")
     if container and container.runtime == "pyxis":
         srun += containers.srun_arguments(container, _mounts(job, launch), job.workdir, slurm.env)
-        launcher = [_python(job), "-u", "-P", "-c", _HOST_LAUNCHER, str(_PACKAGE)]
+        launcher = [python_of(job), "-u", START, "hpcbench.launch.node"]
     return [*srun, *launcher]
 
 
 def node_input(job: Job, launch: Launch) -> str:
     """All that a node's launcher needs to know."""
-    command = job.workload.command
-    values = program.grid_values(job) | {
-        "attempt_dir": str(launch.folder / USER_FILES),
-        "master_addr": launch.address,
-        "master_port": str(launch.port),
-        "node_rank": NODE_RANK,
-    }
-    environment = _environment(job, launch, values)
+    launcher = launcher_of(job, launch)
+    environment = _environment(launcher)
+    bind = job.slurm.bind
+    if bind == "gpu" and not launcher.binds_each_rank:
+        bind = "auto"
     return json.dumps(
         {
             "folder": str(launch.folder),
             "workdir": job.workdir,
             "hosts": launch.allocation.hosts,
             "mark": launch.mark,
-            "command": [*_prefix(job, launch), *_program(job, launch, values)],
+            "command": [*_prefix(job, launch), *launcher.command()],
             "env": environment,
+            "python_path": str(PROBE_FOLDER),
             # Loader workers fork after NCCL has started, which Slingshot's driver must be told.
             "unless_set": {"CXI_FORK_SAFE": "1", "CXI_FORK_SAFE_HP": "1"},
             "over_image": containers.overriding([*environment, *job.slurm.env])
@@ -98,13 +67,10 @@ def node_input(job: Job, launch: Launch) -> str:
             "warnings_file": str(launch.folder / WARNINGS),
             "cpus": job.resources.cpus_per_node,
             "granted": launch.allocation.cores,
-            # A command's ranks are its own, so they can only be bound together.
-            "bind": "auto" if command and job.slurm.bind == "gpu" else job.slurm.bind,
+            "bind": bind,
             "routes": launch.routes,
             "port": launch.probe_port,
-            # Another command may well do without a connection between the nodes.
-            "rendezvous": not command
-            or "master_addr" in " ".join((*command, *job.workload.args)).lower(),
+            "rendezvous": launcher.needs_rendezvous(),
         }
     )
 
@@ -119,36 +85,8 @@ def _entered_file(folder: Path, node: int | str) -> str:
     return f"{folder}/entered-{node}"
 
 
-def _program(job: Job, launch: Launch, values: dict[str, str]) -> list[str]:
-    workload = job.workload
-    arguments = program.fill(workload.args, values)
-    if workload.command:
-        return [*program.fill(workload.command, values), *arguments]
-    return [
-        _python(job),
-        torchrun.__file__,
-        f"--nnodes={job.run.nodes}",
-        f"--nproc-per-node={job.run.ranks_per_node}",
-        f"--node-rank={NODE_RANK}",
-        f"--master-addr={launch.address}",
-        f"--master-port={launch.port}",
-        # One node may still be importing the image when the usual 10 minutes are over.
-        *([f"--rdzv-conf=timeout={job.resources.time_s}"] if job.slurm.container else []),
-        *job.slurm.torchrun_args,
-        # After this, torchrun takes no argument of the script's for an abbreviation of its own.
-        "--",
-        str(_PACKAGE / "launch" / "rank.py"),
-        *program.rank_arguments(job, launch.campaign, [] if _holds_secret(job) else arguments),
-    ]
-
-
-def _holds_secret(job: Job) -> bool:
-    """Whether a script's arguments must stay off the command lines, which any user can read."""
-    given = {"args": program.fill(job.workload.args, program.grid_values(job))}
-    return not job.workload.command and any(credentials(given))
-
-
-def _environment(job: Job, launch: Launch, values: dict[str, str]) -> dict[str, str]:
+def _environment(launcher: Launcher) -> dict[str, str]:
+    job, launch = launcher.job, launcher.launch
     defaults = {
         "HF_HUB_OFFLINE": "1",
         "HF_DATASETS_OFFLINE": "1",
@@ -157,25 +95,20 @@ def _environment(job: Job, launch: Launch, values: dict[str, str]) -> dict[str, 
         "PYTHONFAULTHANDLER": "1",
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "2",
     }
-    for_torchrun = {}
-    if _holds_secret(job):
-        arguments = json.dumps(program.fill(job.workload.args, values))
-        escaped = json.dumps(NODE_RANK).strip('"')
-        for_torchrun["HPCBENCH_ARGUMENTS"] = arguments.replace(escaped, NODE_RANK)
-    if job.slurm.bind == "gpu":
-        for_torchrun[torchrun.BIND_VARIABLE] = str(job.run.cpus_per_gpu)
+    settings = probe_settings(job, launch.folder)
     return {
-        **for_torchrun,
+        **launcher.environment(),
         **launch.variables,
         **{name: value for name, value in defaults.items() if name not in job.slurm.env},
         # On SLURM the batch script has set slurm.env already, and its set-up may have built on it.
         **(job.slurm.env if launch.allocation.local else {}),
-        **{f"HPCBENCH_{name.upper()}": value for name, value in values.items()},
+        **{f"HPCBENCH_{name.upper()}": value for name, value in launcher.placeholders.items()},
         # Left alone, torchrun gives two ranks one thread each, and a single rank every core.
         "OMP_NUM_THREADS": str(job.threads),
         "MKL_NUM_THREADS": str(job.threads),
         "MASTER_ADDR": launch.address,
         "MASTER_PORT": str(launch.port),
+        SETTINGS_VARIABLE: settings.to_json() if settings else "",
         ATTEMPT_VARIABLE: str(launch.folder),
         STARTED_VARIABLE: str(launch.started),
         DEADLINE_VARIABLE: str(launch.started + job.resources.time_s),
@@ -192,10 +125,6 @@ def _prefix(job: Job, launch: Launch) -> list[str]:
     entered = _entered_file(launch.folder, NODE_RANK) if job.hang_timeout else os.devnull
     inside = f'true >"$0"; eval "${EXPORTS}"; unset {EXPORTS}; exec "$@"'
     return [*slurm.launcher, *runtime, "/bin/sh", "-c", inside, entered]
-
-
-def _python(job: Job) -> str:
-    return job.slurm.python or ("python" if job.slurm.container else sys.executable)
 
 
 def _mounts(job: Job, launch: Launch) -> list[str]:

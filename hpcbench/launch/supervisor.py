@@ -2,16 +2,17 @@
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
 from pathlib import Path
 
 from hpcbench.cluster.kit.network import nccl_log_environment, remove_nccl_logs
 from hpcbench.cluster.kit.reachability import answering, routes
-from hpcbench.errors import HpcbenchError
 from hpcbench.findings import Finding
 from hpcbench.launch.allocation import (
     Allocation,
@@ -19,20 +20,21 @@ from hpcbench.launch.allocation import (
     time_limit_signal,
     unused_python,
 )
-from hpcbench.launch.attempt import Ending, RunningAttempt
-from hpcbench.launch.command_line import Launch, command_line, entered_files, node_input
+from hpcbench.launch.attempt import Ending, Launch, RunningAttempt
+from hpcbench.launch.command_line import command_line, entered_files, node_input
 from hpcbench.launch.processes import end_processes, exit_status
-from hpcbench.launch.results.program_result import program_result
+from hpcbench.launch.results import rank_reports, recording
+from hpcbench.probe.settings import FACTS, PROGRESS
 from hpcbench.slurm import client
 from hpcbench.store import attempt_files
-from hpcbench.store.attempt_files import CANCELLED, LAUNCH_LOG, StopReason
-from hpcbench.store.job import PROGRESS, RESULT, USER_FILES, Job
+from hpcbench.store.attempt_files import LAUNCH_LOG, StopReason
+from hpcbench.store.job import RESULT, USER_FILES, Job
 from hpcbench.store.program import edited_modules, has_intact_copy
 from hpcbench.units import format_duration
 
 _POLL_S = 0.5
 _STOP_S = 6
-_TEARDOWN_S = 15
+_TEARDOWN = timedelta(seconds=15)
 """How long hpcbench's own ranks get to exit after their result; a process group can hang there."""
 
 
@@ -44,7 +46,13 @@ def run_program(attempt: RunningAttempt) -> Ending:
     if not has_intact_copy(folder.parents[2], job):
         return Ending(1, "lost", f"the campaign's copy of {job.workload.script} is gone or damaged")
     _warn_of_python(job, folder, allocation)
-    status, stopped = _run(job, folder, allocation, attempt.since, attempt.interrupted)
+    status, stopped = _run(attempt)
+    exited_with_0 = status == 0 and not stopped
+    if not (folder / RESULT).exists():
+        reports = rank_reports.last_reports(folder, job.run.gpus, exited_with_0=exited_with_0)
+        if reports:
+            recording.record_steps(job, folder, reports, allocation.job_id)
+    shutil.rmtree(folder / FACTS, ignore_errors=True)
     if re.search(attempt_files.MEMORY_KILL, attempt_files.read_ends(folder / LAUNCH_LOG)):
         # The program may have gone on without the process that was killed.
         with suppress(FileNotFoundError):
@@ -52,11 +60,12 @@ def run_program(attempt: RunningAttempt) -> Ending:
         return Ending(status or 1, stopped)
     if stopped == "hang" and (folder / RESULT).exists():
         return Ending(0)
-    if stopped == "hang" and job.hang_timeout:
-        waited = format_duration(job.hang_timeout)
+    if stopped == "hang":
+        waited = format_duration(job.step_timeout)
         return Ending(status, stopped, f"no progress for {waited} (measure.hang_timeout)")
-    if status == 0 and not stopped:
-        _finish(job, folder, allocation)
+    if exited_with_0:
+        if not (folder / RESULT).exists():
+            recording.record_program(attempt)
         remove_nccl_logs(folder)
     return Ending(status, stopped)
 
@@ -71,9 +80,9 @@ def _warn_of_python(job: Job, folder: Path, allocation: Allocation) -> None:
         attempt_files.add_launch_warning(folder, Finding("other-python", message))
 
 
-def _run(
-    job: Job, folder: Path, allocation: Allocation, since: float, interrupted: Callable[[], bool]
-) -> tuple[int, StopReason | None]:
+def _run(attempt: RunningAttempt) -> tuple[int, StopReason | None]:
+    job, folder, allocation, since = attempt.job, attempt.folder, attempt.allocation, attempt.since
+    (folder / FACTS).mkdir(exist_ok=True)
     (folder / USER_FILES).mkdir(exist_ok=True)
     address, mark = allocation.address(job), os.urandom(8).hex()
     ways, variables = [], {}
@@ -101,7 +110,7 @@ def _run(
             assert launcher.stdin
             with suppress(BrokenPipeError), launcher.stdin:
                 launcher.stdin.write(f"{node_input(job, launch)}\n".encode())
-            stopped = _watch(launcher, job, launch, interrupted)
+            stopped = _watch(launcher, attempt)
         finally:
             _stop(launcher)
             end_processes(mark)
@@ -111,41 +120,50 @@ def _run(
     return exit_status(launcher.returncode), stopped
 
 
-def _watch(
-    launcher: subprocess.Popen[bytes], job: Job, launch: Launch, interrupted: Callable[[], bool]
-) -> StopReason | None:
+def _watch(launcher: subprocess.Popen[bytes], attempt: RunningAttempt) -> StopReason | None:
     """Wait for the attempt's end, or return the reason to end it."""
-    hang_s = job.hang_timeout.total_seconds() if job.hang_timeout else float("inf")
+    job, folder, allocation = attempt.job, attempt.folder, attempt.allocation
     # SLURM itself ends a job that holds one attempt.
-    enforces_limit = launch.allocation.local or launch.allocation.shared
+    enforces_limit = allocation.local or allocation.shared
     # Time is counted in polls, so that a suspended job does not wake up to find itself late.
     awake_s = last_sign_s = 0.0
-    last_sign = _sign_of_life(launch.folder)
-    awaited = entered_files(job, launch.folder)
+    last_sign = _sign_of_life(folder)
+    awaited = entered_files(job, folder)
     while True:
         with suppress(subprocess.TimeoutExpired):
             launcher.wait(_POLL_S)
         awake_s += _POLL_S
-        if (launch.folder / CANCELLED).exists() and launcher.returncode != 0:
-            return "cancel"
-        if interrupted() and launcher.returncode != 0:
-            return "signal"
+        # At once, since a program may go on, hang or be killed after its measurement.
+        reports = rank_reports.final_reports(folder, job.run.gpus)
+        if reports:
+            recording.record_steps(job, folder, reports, allocation.job_id)
+        reason = attempt.told_to_stop()
+        if reason and launcher.returncode != 0:
+            return reason
         if launcher.returncode is not None:
             return None
         # The import of an image is silent, and can take longer than any hang timeout.
         awaited = [path for path in awaited if not path.exists()]
-        if (sign := _sign_of_life(launch.folder)) != last_sign or awaited:
+        sign = _sign_of_life(folder)
+        if sign != last_sign or awaited:
             last_sign, last_sign_s = sign, awake_s
-        if job.workload.built_in and (launch.folder / RESULT).exists():
-            hang_s = _TEARDOWN_S
-        if awake_s - last_sign_s > hang_s:
+        patience = _patience(job, folder)
+        if patience and awake_s - last_sign_s > patience.total_seconds():
             return "hang"
         if enforces_limit and awake_s > job.resources.time_s:
             return "time-limit"
 
 
+def _patience(job: Job, folder: Path) -> timedelta | None:
+    """How long the attempt may now go without a sign of life."""
+    if job.workload.built_in and (folder / RESULT).exists():
+        return _TEARDOWN
+    is_training = (folder / PROGRESS).exists() or (folder / RESULT).exists()
+    return job.step_timeout if is_training else job.hang_timeout
+
+
 def _sign_of_life(folder: Path) -> object:
-    """A value that changes as the attempt progresses. While the Recorder runs, only steps count."""
+    """A value that changes as the attempt progresses. While it is measured, only steps count."""
     with suppress(OSError):
         if not (folder / RESULT).exists():
             return (folder / PROGRESS).stat().st_mtime_ns
@@ -160,20 +178,6 @@ def _stop(launcher: subprocess.Popen[bytes]) -> None:
         launcher.wait(_STOP_S)
     launcher.kill()
     launcher.wait()
-
-
-def _finish(job: Job, folder: Path, allocation: Allocation) -> None:
-    if job.workload.timing != "recorder":
-        finished = {end.node for end in attempt_files.node_ends(folder) if end.status == 0}
-        if len(finished) < job.run.nodes:
-            raise HpcbenchError(f"only {len(finished)} of {job.run.nodes} nodes reported their end")
-        program_result(job, folder, allocation.hosts, allocation.job_id).write(folder)
-    elif not (folder / RESULT).exists():
-        raise HpcbenchError(
-            "the program ended without a result; use the Recorder or BenchmarkCallback that it "
-            "imports, remove that import so that hpcbench measures it unchanged, or set "
-            "workload.timing to wall"
-        )
 
 
 @contextmanager

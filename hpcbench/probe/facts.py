@@ -1,16 +1,21 @@
-"""The report that each rank sends to rank 0 when the measurement is over."""
+"""The facts that a rank writes down when its measurement is over."""
 
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
-
+from hpcbench.atomic_files import write_atomic, write_once
 from hpcbench.findings import Finding
+from hpcbench.probe.records import Checkpoint, Exchange, Operator, StageMemory
 from hpcbench.probe.sensors.nvml import NvmlReading
-from hpcbench.probe.stopping import MIN_WARMUP
+from hpcbench.probe.settings import FACTS
+from hpcbench.probe.stopping import MIN_WARMUP, warmup_of
 from hpcbench.probe.timeline import PAUSES, StepSeries
-from hpcbench.store.result import Checkpoint, Exchange, Operator, StageMemory
 
 
 class AllReduce(NamedTuple):
@@ -44,12 +49,38 @@ class Communication:
     exchanges: list[Exchange] = field(default_factory=list)
 
 
-class RankReport(BaseModel):
+@dataclass
+class Notes:
+    """Facts about the whole run, such as the model's. Rank 0's go into the result."""
+
+    flops_per_sample: float | None = None
+    parameters: int | None = None
+    trainable_parameters: int | None = None
+    samples_per_epoch: int | None = None
+    optimizations: list[str] = field(default_factory=list)
+    trainer: dict[str, float] | None = None
+    evaluation: dict[str, float] | None = None
+    unknown: dict[str, str] = field(default_factory=dict)
+    """For a key of the result that will be null: the reason, and the remedy."""
+    taken_as: dict[str, str] = field(default_factory=dict)
+    warnings: list[Finding] = field(default_factory=list)
+    parallel: str | None = None
+    gradient_bytes: int | None = None
+    script_counts: bool = False
+    """Whether the samples are those that were passed to `Recorder.step`."""
+    independent_ranks: bool = False
+    """Whether no rank ever waits for another, as in inference on replicas."""
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class RankReport:
     """One rank's observations, filled in as the measurement goes."""
 
-    model_config = ConfigDict(defer_build=True, ser_json_inf_nan="constants")
-
     rank: int = 0
+    world_size: int = 1
+    """Of its process group."""
     host: str = ""
     node_rank: str | None = None
     device: str | None = None
@@ -57,12 +88,12 @@ class RankReport(BaseModel):
     device_id: str | None = None
     driver: str | None = None
     dtype: str | None = None
-    affinity: list[int] = []
-    physical_cores: list[str] = []
+    affinity: list[int] = field(default_factory=list)
+    physical_cores: list[str] = field(default_factory=list)
     threads: int | None = None
     loader_workers: int | None = None
 
-    series: StepSeries = StepSeries()
+    series: StepSeries = field(default_factory=StepSeries)
     end: int = 0
     """The number of steps at which the window closed."""
     warmup: int | None = None
@@ -71,16 +102,16 @@ class RankReport(BaseModel):
     stopped_by: str = "end-of-data"
     late_error: str | None = None
     """The exception that the script raised in a step after the window."""
-    communication: Communication = Field(default_factory=Communication)
+    communication: Communication = field(default_factory=Communication)
     network: dict[str, Any] | None = None
     """The traffic of this rank's node, if it is the first rank there."""
     batches: int = 0
     """Those that were seen up to the window's end."""
-    rows: list[int] = []
+    rows: list[int] = field(default_factory=list)
     """The first dimension of the first few."""
     loader_batch_size: int | None = None
     passes: int = 0
-    gc_s: dict[int, float] = {}
+    gc_s: dict[int, float] = field(default_factory=dict)
 
     weights_checksum: str | None = None
     weights_finite: bool = True
@@ -95,12 +126,25 @@ class RankReport(BaseModel):
     checkpoint: Checkpoint | None = None
     """This rank's part of the one for `measure.checkpoint`."""
     checkpoint_error: str | None = None
-    saves: dict[int, tuple[float, dict[str, int]]] = {}
+    saves: dict[int, tuple[float, dict[str, int]]] = field(default_factory=dict)
     """The script's own checkpoints, by step: the time, and each file's size."""
-    gpu_samples: list[NvmlReading] = []
-    memory: dict[str, StageMemory] = {}
-    operators: list[Operator] = []
-    traces: list[str] = []
+    gpu_samples: list[NvmlReading] = field(default_factory=list)
+    memory: dict[str, StageMemory] = field(default_factory=dict)
+    operators: list[Operator] = field(default_factory=list)
+    traces: list[str] = field(default_factory=list)
+    notes: Notes = field(default_factory=Notes)
+
+    def write(self, attempt: Path, *, provisional: bool) -> None:
+        """A `provisional` report counts only if the program exits with 0, and makes no other."""
+        folder = attempt / FACTS
+        folder.mkdir(exist_ok=True)
+        path = folder / report_name(self.rank, self.world_size, provisional=provisional)
+        write = write_atomic if provisional else write_once
+        write(path, json.dumps(self, default=vars), sync=False)
+
+
+def report_name(rank: int, world_size: int, *, provisional: bool) -> str:
+    return f"rank-{rank}-of-{world_size}{'.provisional' if provisional else ''}.json"
 
 
 @dataclass(frozen=True)
@@ -122,6 +166,10 @@ class RankWindow:
     def samples(self) -> list[float | None]:
         return self.report.series.samples[self.span]
 
+    @property
+    def tokens(self) -> list[float | None]:
+        return self.report.series.tokens[self.span]
+
     def queued_s(self) -> float | None:
         by_step = self.report.series.queued_s
         queued = [
@@ -142,24 +190,17 @@ class RankWindow:
         return fmean(laps) if laps else None
 
 
-@dataclass
-class EngineNotes:
-    """Facts that the engine adds to a result: FLOPs, epoch size, evaluation scores."""
+def usable_warmup(reports: Sequence[RankReport], asked: int | Literal["auto"]) -> tuple[int, bool]:
+    """The steps to leave out, and whether every rank got past its warm-up. If not, half of them."""
+    longest = max(reports, key=lambda report: report.end)
+    wanted = longest.warmup
+    if wanted is None:
+        wanted = warmup_of(asked, longest.series.time_s[: longest.end], longest.floor)
+    shortest = min(report.end for report in reports)
+    return (wanted, True) if wanted < shortest else (shortest // 2, False)
 
-    flops_per_sample: float | None = None
-    parameters: int | None = None
-    trainable_parameters: int | None = None
-    samples_per_epoch: int | None = None
-    optimizations: list[str] = field(default_factory=list)
-    trainer: dict[str, float] | None = None
-    evaluation: dict[str, float] | None = None
-    unknown: dict[str, str] = field(default_factory=dict)
-    """For a key of the result that will be null: the reason, and the remedy."""
-    taken_as: dict[str, str] = field(default_factory=dict)
-    warnings: list[Finding] = field(default_factory=list)
-    parallel: str | None = None
-    gradient_bytes: int | None = None
-    script_counts: bool = False
-    """Whether the samples are those that were passed to `Recorder.step`."""
-    independent_ranks: bool = False
-    """Whether no rank ever waits for another, as in inference on replicas."""
+
+def total(values: Iterable[float | None]) -> float | None:
+    """The sum, if every part is known."""
+    parts = list(values)
+    return None if None in parts else sum(filter(None, parts))

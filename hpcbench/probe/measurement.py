@@ -1,4 +1,6 @@
-"""The stages of a measurement on one rank: warm-up, the timed window, extra steps, the result."""
+"""The stages of a measurement on one rank: warm-up, the timed window, extra steps, its report."""
+
+from __future__ import annotations
 
 import json
 import math
@@ -8,42 +10,40 @@ import time
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from datetime import timedelta
-from pathlib import Path
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from hpcbench.cluster.kit import topology
 from hpcbench.cluster.kit.network import TrafficMeter
-from hpcbench.launch.results import corrections, result_builder
-from hpcbench.launch.results.metrics import Figures
 from hpcbench.probe import stopping
-from hpcbench.probe.alone import AloneTimer
-from hpcbench.probe.facts import EngineNotes, RankReport
+from hpcbench.probe.facts import RankReport
+from hpcbench.probe.isolated import IsolatedBenchmarks
 from hpcbench.probe.progress import Progress
 from hpcbench.probe.rank_sync import RankSync
-from hpcbench.probe.sensors import environment, host, loaders
+from hpcbench.probe.sensors import deadline, environment, loaders
 from hpcbench.probe.sensors.devices import Device, find_device
 from hpcbench.probe.sensors.memory import MemoryStages
 from hpcbench.probe.sensors.nvml import Monitor
 from hpcbench.probe.sensors.tracing import Tracer
-from hpcbench.probe.stopping import StepHistory, StopDecision
+from hpcbench.probe.settings import STOPPED, Settings
+from hpcbench.probe.stopping import MIN_WARMUP, StepHistory, StopDecision
+from hpcbench.probe.summary import own_summary
 from hpcbench.probe.timeline import Lap, Timeline
 from hpcbench.probe.warmup import WarmupSigns
-from hpcbench.spec.measure import Measure
-from hpcbench.store.job import Job, attempt_folder
 from hpcbench.text import one_line
 
 if TYPE_CHECKING:
     import torch
 
     from hpcbench.probe.communication.probe import CommunicationProbe
-    from hpcbench.probe.flops.batch_shapes import BatchShapes
+    from hpcbench.probe.counter import StepCounter
     from hpcbench.probe.sensors.checkpoint import CheckpointProbe
     from hpcbench.probe.sensors.model import ModelProbe
 
 _HASHED_BATCHES = 8
 _COUNTED_BATCHES = 64
 _READ_EVERY = 64
-_WAIT_AFTER_ERROR = timedelta(seconds=30)
+_WAIT_AFTER_ERROR_S = 30
 
 
 class Overrun(BaseException):
@@ -51,27 +51,23 @@ class Overrun(BaseException):
 
 
 class Measurement:
-    """One rank's measurement, driven by the Recorder, the Trainer callback or an engine.
+    """One rank's measurement, driven by the hooks, the Recorder, the callback or an engine.
 
     Callers use its public names, and add their own facts to `notes`. The order of calls is
     `watch`, `begin`, then `mark`, `saw` and `step` for each step until `done`, then `finish`.
     """
 
     def __init__(self) -> None:
-        self._folder = attempt_folder()
-        self.job = Job.load(self._folder) if self._folder else None
-        if self.job and self.job.workload.timing != "recorder":
-            # The launcher times this program as a whole, so it must not be cut short.
-            self._folder = self.job = None
-        self._measure = self.job.measure if self.job else Measure()
-        self.notes = EngineNotes()
+        self.settings = settings = Settings.from_environment()
+        """None outside a job, where the loop is never cut short."""
         self._report = RankReport()
+        self.notes = self._report.notes
         self._progress = Progress()
         self._memory = MemoryStages()
         self.announce, self.tick = self._progress.enter, self._progress.tick
         self.computing, self.memory_stage = self._progress.computing, self._memory.enter
-        self._rank_sync = RankSync(self.job.hang_timeout if self.job else None)
-        self._inference = bool(self.job and self.job.workload.mode == "inference")
+        self._rank_sync = RankSync(settings.hang_timeout_s if settings else 0)
+        self._inference = bool(settings and settings.inference)
         self._timeline = Timeline(keep_batches=self._inference)
         self._model: ModelProbe | None = None
         self._communication: CommunicationProbe | None = None
@@ -88,16 +84,37 @@ class Measurement:
         self._traffic: TrafficMeter | None = None
         self._signs = WarmupSigns()
         self._next_check = 1
-        self._after_window: Generator[None] | None = None
-        if self.rank == 0 and self._folder:
-            self._progress.start(self._folder)
+        self._after_window: Generator[None, None, None] | None = None
+        if settings and settings.requires_steps:
+            self._start_progress(settings)
+
+    @cached_property
+    def counter(self) -> StepCounter:
+        """For a caller that is not told a step's samples and tokens. It needs torch."""
+        from hpcbench.probe.counter import StepCounter
+
+        settings = self.settings
+        if not settings:
+            return StepCounter(expected=0, flops_step=0)
+        warmup = settings.stop.warmup_steps
+        flops_step = MIN_WARMUP if warmup == "auto" else min(warmup, MIN_WARMUP)
+        return StepCounter(settings.micro_batch * settings.grad_accum, flops_step)
+
+    @property
+    def steps(self) -> int:
+        return self._timeline.steps
+
+    @property
+    def has_window(self) -> bool:
+        """Whether the ranks have agreed that the timed steps are over."""
+        return self._after_window is not None
 
     @property
     def rank(self) -> int:
         self._rank_sync.look_for_group()
         return self._rank_sync.rank
 
-    def watch(self, model: "torch.nn.Module") -> None:
+    def watch(self, model: torch.nn.Module) -> None:
         """Name the model, inside its DDP or FSDP wrapper if any. A later call replaces it."""
         from hpcbench.probe.communication.probe import CommunicationProbe  # these load torch
         from hpcbench.probe.sensors.checkpoint import CheckpointProbe
@@ -107,11 +124,11 @@ class Measurement:
             self._model.close()
         self._model = ModelProbe(model)
         self._communication = CommunicationProbe(self._model, self._report.communication)
-        if self.job:
+        if self.settings:
             self._model.watch_precision()
         if self._checkpoint:
             self._checkpoint.model = model
-        elif self._measure.checkpoint:
+        elif self.settings and self.settings.checkpoint_folder:
             self._checkpoint = CheckpointProbe(model, training=not self._inference)
 
     def watch_loader(self, loader: Iterable[Any] | None) -> None:
@@ -130,12 +147,13 @@ class Measurement:
         sizes = known | {str(path): size for path, size in files.items()}
         self._report.saves[self._timeline.steps] = before_s + seconds, sizes
 
-    def count_flops(self, shapes: "BatchShapes", model: "torch.nn.Module") -> None:
-        """Count the unwrapped model's FLOPs per sample, on the rank that writes the result."""
-        if self.job and self.rank == 0:
+    def count_flops(self) -> None:
+        """Note the FLOPs of the counter's step, on the rank whose notes go into the result."""
+        if self.settings and self.rank == 0:
             with self.computing("counting FLOPs"):
-                flops = shapes.flops_per_sample(model, training=not self._inference)
-                self.notes.flops_per_sample = flops
+                self.notes.flops_per_sample, reason = self.counter.flops.per_sample()
+            if reason:
+                self.notes.unknown["flops_per_sample"] = reason
 
     def begin(self) -> None:
         """End the set-up, and start the first step."""
@@ -153,19 +171,24 @@ class Measurement:
         self.tick()
         if self._batches <= _COUNTED_BATCHES and (rows := loaders.rows_of(batch)):
             self._report.rows.append(rows)
-        if self._batches <= _HASHED_BATCHES and self.job and self.job.run.gpus > 1:
-            warmup = self._measure.warmup_steps
-            if self._timeline.steps < (stopping.MIN_WARMUP if warmup == "auto" else warmup or 1):
-                self._data_digest = loaders.digest(batch, self._data_digest)
+        if self._batches > _HASHED_BATCHES or not self.settings or self.settings.ranks == 1:
+            return
+        # Hashing takes time, and on a GPU makes the host wait, so it is kept to the warm-up.
+        warmup = self.settings.stop.warmup_steps
+        if self._timeline.steps < (MIN_WARMUP if warmup == "auto" else warmup or 1):
+            self._data_digest = loaders.digest(batch, self._data_digest)
 
     def end_pass(self) -> None:
         """Count a complete pass over the data."""
         self._passes += 1
         self._batches_in_pass = 0
-        if self._passes == self._measure.epochs and self._timeline.steps and not self._after_window:
+        if not (self.settings and self._timeline.steps) or self._after_window:
+            return
+        rule = self.settings.stop
+        if self._passes == rule.epochs:
             now = self._history()
-            warmup = stopping.warmup_of(self._measure, now.times, now.floor)
-            self._agree_on("epochs", stopping.close(self._measure, now, "epochs", warmup))
+            warmup = stopping.warmup_of(rule.warmup_steps, now.times, now.floor)
+            self._agree_on("epochs", stopping.close(rule, now, "epochs", warmup))
 
     def step(
         self, samples: Any, tokens: Any = None, loss: Any = None, skipped: Any = False
@@ -183,11 +206,12 @@ class Measurement:
         self.tick(timeline.steps)
         if self._after_window:
             next(self._after_window, None)
-        elif not self.job:
+        elif not self.settings:
             if timeline.steps % _READ_EVERY == 0:
                 timeline.read(wait=False)
         elif timeline.steps >= self._next_check:
-            self._agree_on(str(timeline.steps), stopping.decide(self._measure, self._history()))
+            proposal = stopping.decide(self.settings.stop, self._history())
+            self._agree_on(str(timeline.steps), proposal)
 
     def overrun(self) -> None:
         """Count a step after the measurement has ended, and raise `Overrun` after too many."""
@@ -196,36 +220,49 @@ class Measurement:
         if self._grace_steps < 0:
             raise Overrun
 
-    def finish(self) -> None:
-        """Collect every rank's report on rank 0, which writes the result."""
-        self._rank_sync.look_for_group()
+    def finish(self, *, provisional: bool = False, patience_s: float | None = None) -> None:
+        """Write this rank's report; or outside a job, print rank 0's figures.
+
+        It is `provisional` if the program ended by itself, perhaps not well. `patience_s` limits
+        the wait for the other ranks, where they may never come.
+        """
+        settings, ranks, report = self.settings, self._rank_sync, self._report
+        ranks.look_for_group()
         if self._after_window:
             self._after_window.close()
         else:
             self._close_window()
         self._describe_rank()
-        if self.job and self._folder:
-            self._time_alone(self.job, self._folder)
-            lines = self._record(self.job, self._folder)
-        else:
-            figures = Figures([self._report], self._measure, self.notes)
-            lines = result_builder.summary(figures, self._rank_sync.size)
-        if self._rank_sync.rank == 0:
-            print("".join(f"hpcbench: {line}\n" for line in lines), end="", flush=True)
+        if not settings:
+            if report.rank == 0:
+                lines = own_summary(report)
+                print("".join(f"hpcbench: {line}\n" for line in lines), end="", flush=True)
+            return
+        ended_early = not self._after_window
+        # A program that leaves its loop because it was told to stop has not finished measuring.
+        if ended_early and (settings.folder / STOPPED).exists():
+            return
+        together = ranks.meet("finished", patience_s)
+        if together:
+            self._run_isolated_benchmarks(settings)
+        elif self._traffic:
+            report.network = self._traffic.read()
+        report.write(settings.folder, provisional=provisional and ended_early)
+        if together:
+            ranks.meet("recorded")  # a launcher ends all ranks as soon as one fails
 
     def finish_after(self, error: BaseException) -> None:
         """Keep the window's figures if the script failed in the extra steps, which may be why."""
         if self._after_window and not self.done and isinstance(error, Exception):
             self._report.late_error = one_line(f"{type(error).__name__}: {error}", 300)
-            # The other ranks may be stuck in a collective that this one will never join.
-            self._rank_sync.timeout = _WAIT_AFTER_ERROR
             with suppress(Exception):
-                self.finish()
-                self._rank_sync.wait_for_rank_0("recorded")  # torchrun ends all ranks with one
+                # The other ranks may be stuck in a collective that this one will never join.
+                self.finish(patience_s=_WAIT_AFTER_ERROR_S)
 
     def close(self) -> None:
         """Remove all hooks and stop all threads, whether or not the script succeeded."""
-        self._progress.stop()
+        # A command may go on with other work, which must not look like a step that hangs.
+        self._progress.stop(erase=bool(self.settings and not self.settings.requires_steps))
         if self._after_window:
             self._after_window.close()
         for watcher in filter(None, [self._monitor, self._collector]):
@@ -236,13 +273,20 @@ class Measurement:
     def _start_training(self) -> None:
         self._training = True
         self._rank_sync.look_for_group()
-        if self.job:
-            self._memory.enter("train")
-            self._collector = environment.CollectorClock(lambda: self._timeline.steps)
-            if self.job.run.nodes > 1 and os.environ.get("LOCAL_RANK") == "0":
-                self._traffic = TrafficMeter()
-        warmup, steps = self._measure.warmup_steps, self._measure.steps
+        settings = self.settings
+        if not settings:
+            return
+        self._memory.enter("train")
+        self._collector = environment.CollectorClock(lambda: self._timeline.steps)
+        on_several_nodes = settings.ranks > settings.ranks_per_node
+        if on_several_nodes and self.rank % settings.ranks_per_node == 0:
+            self._traffic = TrafficMeter()
+        warmup, steps = settings.stop.warmup_steps, settings.stop.steps
         self.announce("measuring", None if warmup == "auto" or steps == "auto" else warmup + steps)
+
+    def _start_progress(self, settings: Settings) -> None:
+        if self.rank == 0:
+            self._progress.start(settings.folder)
 
     def _first_step(self, *values: Any) -> None:
         """Choose the clock: the script's device is certain only after its first step."""
@@ -252,7 +296,9 @@ class Measurement:
         if not self._training:
             self._start_training()
         self._rank_sync.look_for_group()
-        if self.job and self._device and self._device.kind == "cuda":
+        if self.settings and not self.settings.requires_steps:
+            self._start_progress(self.settings)  # from now on, the program is timed by its steps
+        if self.settings and self._device and self._device.kind == "cuda" and self._device.uuid:
             self._monitor = Monitor(self._device.uuid)
         if self._batches:
             ahead = loaders.prefetched_by(self._loader)
@@ -261,7 +307,7 @@ class Measurement:
             self._timeline.switch_to(clock)
 
     def _history(self) -> StepHistory:
-        assert self.job
+        assert self.settings
         self._rank_sync.look_for_group()
         steps, series = self._timeline.steps, self._timeline.read(wait=False)
         self._memory.note_peak(self._device)
@@ -272,18 +318,18 @@ class Measurement:
             times=series.time_s,
             floor=self._report.floor,
             ranks=ranks,
-            time_left_s=host.time_left_s(),
-            invalid=diverged or ranks != self.job.run.gpus,
-            can_skip_exchange=ranks > 1 and not self._exchange_obstacle(),
+            time_left_s=deadline.time_left_s(),
+            invalid=diverged or ranks != self.settings.ranks,
+            can_skip_exchange=ranks > 1 and not self._why_sync_cannot_be_skipped(),
             on_gpu=bool(self._device and self._device.kind == "cuda"),
         )
 
-    def _exchange_obstacle(self) -> str | None:
-        if not self._measure.communication_steps:
+    def _why_sync_cannot_be_skipped(self) -> str | None:
+        if self.settings and not self.settings.stop.communication_steps:
             return "measure.communication_steps is 0"
         if not self._communication:
             return "the model is unknown; write Recorder(model)"
-        return self._communication.obstacle()
+        return self._communication.why_unavailable()
 
     def _agree_on(self, topic: str, proposal: StopDecision) -> None:
         decision = StopDecision(
@@ -304,17 +350,17 @@ class Measurement:
         report.compile_s = environment.compile_seconds()
         report.graph_breaks = environment.graph_breaks()
         report.batches, report.passes = self._batches, self._passes
-        report.communication.obstacle = self._exchange_obstacle()
+        report.communication.obstacle = self._why_sync_cannot_be_skipped()
         if self._collector:
             report.gc_s = self._collector.stop()
         if self._monitor:
             report.gpu_samples, report.driver = self._monitor.stop(), self._monitor.driver
-        if self.job:
+        if self.settings:
             self._memory.enter(None)
             if self._model:
                 report.weights_checksum, report.weights_finite = self._model.weights()
 
-    def _extra_steps(self, decision: StopDecision) -> Generator[None]:
+    def _extra_steps(self, decision: StopDecision) -> Generator[None, None, None]:
         """The steps after the window. Each `yield` lets the script run one more step."""
         if (steps := decision.communication_steps) and self._communication:
             self.announce("measuring communication")
@@ -324,11 +370,12 @@ class Measurement:
         self.announce("finishing")
         self.done = True
 
-    def _traced_steps(self, steps: int) -> Generator[None]:
+    def _traced_steps(self, steps: int) -> Generator[None, None, None]:
         self.announce("tracing")
-        settings, rank, tracer = self._measure.profile, self._rank_sync.rank, None
-        if settings and rank in settings.ranks and self._device and self._folder:
-            tracer = Tracer(settings, self._device, self._folder, rank, self._progress)
+        assert self.settings and self.settings.trace
+        trace, rank, tracer = self.settings.trace, self._rank_sync.rank, None
+        if rank in trace["ranks"] and self._device:
+            tracer = Tracer(trace, self._device, self.settings.folder, rank, self._progress)
         try:
             for _ in range(steps):
                 yield
@@ -338,38 +385,26 @@ class Measurement:
             if tracer:
                 self._report.operators, self._report.traces = tracer.stop(), tracer.files
 
-    def _time_alone(self, job: Job, folder: Path) -> None:
-        timer = AloneTimer(job, self._report, self._rank_sync, self._progress)
-        timer.loader(self._loader)
-        timer.collectives(self._communication, self._device)
+    def _run_isolated_benchmarks(self, settings: Settings) -> None:
+        benchmarks = IsolatedBenchmarks(settings, self._report, self._rank_sync, self._progress)
+        benchmarks.loader(self._loader)
+        benchmarks.collectives(self._communication, self._device)
         # Before the checkpoint, which a network file system would add to it.
         self._report.network = self._traffic.read() if self._traffic else None
-        timer.checkpoint(self._checkpoint, folder)
-
-    def _record(self, job: Job, folder: Path) -> list[str]:
-        """On rank 0: write the result, and return what to say of it."""
-        if not (gathered := self._rank_sync.gather(self._report.model_dump_json().encode())):
-            return []
-        reports = [RankReport.model_validate_json(data) for data in gathered]
-        corrections.correct(job, reports, self.notes)
-        figures = Figures(reports, self._measure, self.notes)
-        result = result_builder.build(job, figures, self._device)
-        lines = result_builder.describe(result, figures)
-        if not result.write(folder):
-            lines.append("not recorded: this attempt has its result already, or was stopped")
-        self._rank_sync.wait_for_rank_0("recorded")
-        return lines
+        benchmarks.checkpoint(self._checkpoint)
 
     def _describe_rank(self) -> None:
         report, device, model, notes = self._report, self._device, self._model, self.notes
-        report.rank, report.series = self._rank_sync.rank, self._timeline.read()
-        report.host, report.node_rank = host.host_name(), os.environ.get("GROUP_RANK")
-        report.affinity = host.affinity()
-        report.physical_cores = host.physical_cores(report.affinity)
+        report.rank, report.world_size = self._rank_sync.rank, self._rank_sync.size
+        report.series = self._timeline.read()
+        report.host, report.node_rank = topology.host_name(), os.environ.get("GROUP_RANK")
+        report.affinity = topology.affinity()
+        report.physical_cores = topology.cores_of(report.affinity)
         report.loader_workers = loaders.workers_of(self._loader)
         report.loader_batch_size = loaders.batch_size_of(self._loader)
         report.data_checksum = self._data_digest.hex()[:16] or None
-        report.memory, report.startup_s = self._memory.stages, host.since_start_s(self._began)
+        report.memory, report.startup_s = self._memory.stages, deadline.since_start_s(self._began)
+        notes.versions, notes.hardware = environment.versions(device), environment.hardware(device)
         if device:
             report.device, report.device_name = device.kind, device.name
             report.device_id = device.identity

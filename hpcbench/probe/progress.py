@@ -1,14 +1,26 @@
 """Progress reports for `status` and the hang watchdog, written without holding up a step."""
 
+from __future__ import annotations
+
+import json
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hpcbench.store.job import report_progress
+from hpcbench.atomic_files import write_atomic
+from hpcbench.probe.settings import PROGRESS
 
 _INTERVAL_S = 1.0
+
+
+def report_progress(
+    folder: Path, phase: str, step: int | None = None, of: int | None = None
+) -> None:
+    """Tell `status` and the hang watchdog that the attempt has moved on."""
+    progress = {"phase": phase, "step": step, "of": of, "time": time.time()}
+    write_atomic(folder / PROGRESS, json.dumps(progress), sync=False)
 
 
 class Progress:
@@ -21,10 +33,19 @@ class Progress:
         self._ticks = 0
         self._computing = False
         self._stopped = threading.Event()
-        self.stop = self._stopped.set
+        self._writer: tuple[threading.Thread, Path] | None = None
 
     def start(self, folder: Path) -> None:
-        threading.Thread(target=self._watch, args=(folder,), daemon=True).start()
+        thread = threading.Thread(target=self._watch, args=(folder,), daemon=True)
+        self._writer = thread, folder
+        thread.start()
+
+    def stop(self, *, erase: bool) -> None:
+        self._stopped.set()
+        if erase and self._writer:
+            thread, folder = self._writer
+            thread.join()
+            (folder / PROGRESS).unlink(missing_ok=True)
 
     def enter(self, phase: str, of: int | None = None) -> None:
         """Name what the rank does now, and how many steps that will take."""

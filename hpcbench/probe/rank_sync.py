@@ -1,20 +1,21 @@
-"""Communication between the ranks' Recorders.
+"""How the ranks' probes agree with each other.
 
 They use the process group's key-value store, not its collectives. So they cannot get in the way of
 the script's own collectives, no rank waits for another while steps are timed, and the script may
 destroy its group whenever it likes.
 """
 
+from __future__ import annotations
+
 import itertools
 import os
 import sys
-import zlib
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 from hpcbench.errors import HpcbenchError
 
-_CHUNK_BYTES = 4 * 2**20  # The store refuses values over 8 MiB.
 _serial = itertools.count()
 
 
@@ -27,10 +28,10 @@ def has_group() -> bool:
 class RankSync:
     """Messages between the ranks of a process group. Its size is 1 until it finds a group."""
 
-    def __init__(self, timeout: timedelta | None) -> None:
+    def __init__(self, timeout_s: float) -> None:
         self.rank = int(os.environ.get("RANK") or 0)
         self.size = 1
-        self.timeout = timeout or timedelta(minutes=30)
+        self._timeout_s = timeout_s
         self._prefix = f"hpcbench/{next(_serial)}"
         self._store: Any = None
 
@@ -47,47 +48,30 @@ class RankSync:
             return proposal
         return str(self._store.compare_set(f"{self._prefix}/{topic}", "", proposal).decode())
 
+    def meet(self, topic: str, patience_s: float | None = None) -> bool:
+        """Wait for the other ranks. Returns whether all came before any had given up.
+
+        All ranks get the same answer, however late they come.
+        """
+        if self.size == 1:
+            return True
+        key = f"{self._prefix}/{topic}"
+        with suppress(RuntimeError):  # the store ends with the process that holds it
+            if self._store.add(f"{key}/arrived", 1) == self.size:
+                self._store.set(f"{key}/all", "")
+            outcome = "missed"
+            with suppress(RuntimeError):
+                self._store.wait([f"{key}/all"], timedelta(seconds=patience_s or self._timeout_s))
+                outcome = "met"
+            return self.agree(topic, outcome) == "met"
+        return False
+
     def all(self, topic: str, vote: bool) -> bool:
         """Whether every rank votes yes. Waits for them all."""
         if self.size == 1:
             return vote
-        key = f"{self._prefix}/{topic}"
-        self._store.add(f"{key}/against", int(not vote))
-        if self._store.add(f"{key}/votes", 1) == self.size:
-            self._store.set(key, "counted")
-        self._wait(key, "another rank")
-        return bool(self._store.add(f"{key}/against", 0) == 0)
-
-    def wait_for_rank_0(self, topic: str) -> None:
-        """Returns once rank 0 has called it too. Other ranks need not call it."""
-        if self.rank:
-            self._wait(f"{self._prefix}/{topic}", "rank 0")
-        elif self.size > 1:
-            self._store.add(f"{self._prefix}/{topic}", 1)
-
-    def gather(self, data: bytes) -> list[bytes]:
-        """On rank 0, what every rank passed; on the others, which do not wait, nothing."""
-        if self.rank == 0:
-            return [data, *map(self._receive, range(1, self.size))]
-        if self.size > 1:
-            key, packed = f"{self._prefix}/report/{self.rank}", zlib.compress(data, 1)
-            starts = range(0, len(packed), _CHUNK_BYTES)
-            for part, start in enumerate(starts):
-                self._store.set(f"{key}/{part}", packed[start : start + _CHUNK_BYTES])
-            # Unlike `set`, `add` returns only once the server has it all.
-            self._store.add(key, len(starts))
-        return []
-
-    def _receive(self, rank: int) -> bytes:
-        key = f"{self._prefix}/report/{rank}"
-        self._wait(key, f"rank {rank}")
-        parts = range(int(self._store.get(key)))
-        return zlib.decompress(b"".join(self._store.get(f"{key}/{part}") for part in parts))
-
-    def _wait(self, key: str, whom: str) -> None:
-        try:
-            self._store.wait([key], self.timeout)
-        except RuntimeError as error:
-            raise HpcbenchError(
-                f"{whom} did not finish its measurement; every rank must run the measured loop"
-            ) from error
+        against = f"{self._prefix}/{topic}/against"
+        self._store.add(against, int(not vote))
+        if not self.meet(topic):
+            raise HpcbenchError("another rank stopped answering after the timed steps")
+        return bool(self._store.add(against, 0) == 0)

@@ -1,9 +1,10 @@
 """What one job's step times say: where warm-up ends, how well their mean is known, and drift."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from itertools import pairwise
-from statistics import fmean, linear_regression
+from statistics import fmean
 
 _Z = 1.959964
 _DRIFT = 0.05
@@ -42,7 +43,7 @@ def relative_error(times: Sequence[float]) -> float | None:
     squares = sum(offset * offset for offset in offsets)
     if not squares:
         return 0.0
-    lag_one = sum(a * b for a, b in pairwise(offsets)) / squares
+    lag_one = sum(a * b for a, b in zip(offsets, offsets[1:])) / squares
     # A short series understates its own correlation, by about (1 + 4r) / n.
     lag_one = min(max(lag_one + (1 + 4 * lag_one) / count, 0.0), 0.98)
     independent = max(2.0, count * (1 - lag_one) / (1 + lag_one))
@@ -60,7 +61,9 @@ def drift(times: Sequence[float]) -> float | None:
         return None
     change = fmean(times[-third:]) / fmean(times[:third]) - 1
     # The trend is taken out first, or it would pass for correlated noise and hide itself.
-    slope, middle = linear_regression(range(len(times)), times).slope, (len(times) - 1) / 2
+    middle = (len(times) - 1) / 2
+    spread = sum((step - middle) ** 2 for step in range(len(times)))
+    slope = math.fsum((step - middle) * t for step, t in enumerate(times)) / spread
     error = relative_error([t - slope * (step - middle) for step, t in enumerate(times)]) or 0.0
     # A third has three times the whole's variance, and there are two of them.
     return change if abs(change) > max(_DRIFT, math.sqrt(6) * error) else None

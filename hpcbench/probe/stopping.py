@@ -1,12 +1,15 @@
 """When to stop measuring: pure decisions, which the ranks then share."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Literal
 
+from hpcbench.probe.settings import StopRule
 from hpcbench.probe.step_statistics import relative_error, settled_from
-from hpcbench.spec.measure import Measure
 
 MIN_WARMUP = 2
 """The first step builds the optimizer's state; in the second, DDP rebuilds its buckets."""
@@ -51,47 +54,45 @@ class StopDecision:
     """How many more steps a script may run if it ignores `done`."""
 
 
-def warmup_of(measure: Measure, times: Sequence[float], floor: int) -> int:
+def warmup_of(asked: int | Literal["auto"], times: Sequence[float], floor: int) -> int:
     """The number of steps to leave out."""
-    if measure.warmup_steps != "auto":
-        return measure.warmup_steps
-    return settled_from(times, floor)
+    return settled_from(times, floor) if asked == "auto" else asked
 
 
-def decide(measure: Measure, now: StepHistory) -> StopDecision:
+def decide(rule: StopRule, now: StepHistory) -> StopDecision:
     """Whether enough is measured, and if not, when to ask again."""
     if now.invalid and now.steps > MIN_WARMUP:
         return StopDecision(stopped_by="invalid", grace_steps=_grace_steps(now))
-    warmup = warmup_of(measure, now.times, now.floor)
+    warmup = warmup_of(rule.warmup_steps, now.times, now.floor)
     step_s = _step_time(now)
     # Every rank asks one server, so that larger jobs ask less often.
     stride = max(now.steps // 8, math.ceil((0.05 + 0.005 * now.ranks) / step_s))
     stride = min(stride, now.steps) if now.steps > MIN_WARMUP else 1
-    if measure.epochs:
+    if rule.epochs:
         return StopDecision(next_check=now.steps + stride)
 
-    if measure.steps != "auto":
-        last = warmup + measure.steps
+    if rule.steps != "auto":
+        last = warmup + rule.steps
         if now.steps >= last:
-            return close(measure, now, "steps", now.steps - measure.steps)
+            return close(rule, now, "steps", now.steps - rule.steps)
         return StopDecision(next_check=min(now.steps + stride, last))
 
-    if reason := _reason_to_stop(measure, now, warmup):
-        return close(measure, now, reason, warmup)
+    if reason := _reason_to_stop(rule, now, warmup):
+        return close(rule, now, reason, warmup)
     # What follows the window needs time too; `close` drops whatever no longer fits.
-    extra = min(sum(_extra_steps(measure, now, warmup)), now.steps)
+    extra = min(sum(_extra_steps(rule, now, warmup)), now.steps)
     affordable = now.time_left_s / step_s - extra - 1
     # With less than this, a job that fails and is given more time is better than a guess.
     if affordable < 1 and now.steps - warmup >= _FEWEST_STEPS:
-        return close(measure, now, "time-limit", warmup)
-    to_cap = warmup + measure.max_steps - now.steps
+        return close(rule, now, "time-limit", warmup)
+    to_cap = warmup + rule.max_steps - now.steps
     stride = int(min(stride, affordable / 2, to_cap if to_cap > 0 else stride))
     return StopDecision(next_check=now.steps + max(1, stride))
 
 
-def close(measure: Measure, now: StepHistory, reason: str, warmup: int) -> StopDecision:
+def close(rule: StopRule, now: StepHistory, reason: str, warmup: int) -> StopDecision:
     """End the window, and plan as many of the steps after it as there is time for."""
-    communication, trace = _extra_steps(measure, now, warmup)
+    communication, trace = _extra_steps(rule, now, warmup)
     affordable = now.time_left_s / _step_time(now)
     if communication + trace > affordable:
         trace = 0
@@ -100,7 +101,7 @@ def close(measure: Measure, now: StepHistory, reason: str, warmup: int) -> StopD
     return StopDecision(0, reason, warmup, communication, trace, _grace_steps(now))
 
 
-def _reason_to_stop(measure: Measure, now: StepHistory, warmup: int) -> str | None:
+def _reason_to_stop(rule: StopRule, now: StepHistory, warmup: int) -> str | None:
     window = now.times[warmup:]
     length_s = sum(window)
     too_short = now.on_gpu and length_s < _GPU_WINDOW_S
@@ -110,21 +111,21 @@ def _reason_to_stop(measure: Measure, now: StepHistory, warmup: int) -> str | No
         # Stopping at the first small error favours stretches that were lucky. So the error is
         # raised a little, and there must be room for two more steps like the slowest.
         margin = 2 * (max(window) / length_s - 1 / len(window))
-        if error is not None and 1.15 * error + margin <= measure.target_error:
+        if error is not None and 1.15 * error + margin <= rule.target_error:
             return "target-error"
-    too_long = len(window) >= _FEWEST_STEPS and length_s >= measure.max_time.total_seconds()
-    # Whoever lowered max_steps wants a short run, even on a GPU.
-    extended = too_short and measure.max_steps >= Measure.model_fields["max_steps"].default
-    too_many = now.steps - warmup >= measure.max_steps and not extended
+    too_long = len(window) >= _FEWEST_STEPS and length_s >= rule.max_time_s
+    extended = too_short and not rule.max_steps_lowered
+    too_many = now.steps - warmup >= rule.max_steps and not extended
     return "cap" if too_long or too_many else None
 
 
-def _extra_steps(measure: Measure, now: StepHistory, warmup: int) -> tuple[int, int]:
-    communication = measure.communication_steps if now.can_skip_exchange else 0
+def _extra_steps(rule: StopRule, now: StepHistory, warmup: int) -> tuple[int, int]:
+    communication = rule.communication_steps if now.can_skip_exchange else 0
     if communication == "auto":
         communication = max(3, min(now.steps - warmup, 50, int(10 / _step_time(now))))
-    # The first step after the pause for the checks is not typical, and is thrown away.
-    return communication and communication + 1, measure.profile.steps if measure.profile else 0
+    if communication:
+        communication += 1  # the first step after the pause for the checks is not typical
+    return communication, rule.trace_steps
 
 
 def _step_time(now: StepHistory) -> float:

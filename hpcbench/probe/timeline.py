@@ -1,5 +1,7 @@
 """One rank's steps, as laps on the clock of the device that does the work."""
 
+from __future__ import annotations
+
 import sys
 import time
 from collections import deque
@@ -11,7 +13,7 @@ from typing import Any, Literal, get_args
 Phase = Literal["forward", "backward", "optimizer"]
 Pause = Literal["validation", "checkpoint", "excluded"]
 """Time that belongs to no step, and is reported apart."""
-Lap = Literal["wait", "collective", "other", "setup"] | Phase | Pause
+Lap = Literal["wait", "collective", "other", "setup", Phase, Pause]
 """`wait` is for data. `collective` is a wait for other ranks outside the model's own exchange."""
 PAUSES = get_args(Pause)
 _IN_NO_STEP = {*PAUSES, "setup"}
@@ -149,8 +151,6 @@ class Timeline:
         for name, column in series.laps.items():
             column.append(spent.get(name, 0.0))
         series.time_s.append(sum(spent[lap] for lap in spent if lap not in _IN_NO_STEP))
-        for numbers, value in zip(
-            (series.samples, series.tokens, series.loss), values, strict=False
-        ):
+        for numbers, value in zip((series.samples, series.tokens, series.loss), values):
             numbers.append(None if value is None else float(value))
         series.skipped.append(bool(values[-1]))

@@ -1,5 +1,7 @@
 """Signs that a rank is still warming up: compilation, allocator growth and fp16 overflow."""
 
+from __future__ import annotations
+
 from hpcbench.probe.sensors.devices import Device
 from hpcbench.probe.sensors.environment import compile_seconds
 from hpcbench.probe.timeline import StepSeries

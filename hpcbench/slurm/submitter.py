@@ -10,8 +10,8 @@ from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from hpcbench.atomic_files import write_atomic
 from hpcbench.errors import HpcbenchError, InputError
-from hpcbench.files import write_atomic
 from hpcbench.slurm import batch_script, queue
 from hpcbench.slurm.client import SlurmError, on_cluster, query, scrubbed_environment
 from hpcbench.slurm.planning import Array, Element

@@ -87,7 +87,7 @@ class Measure(Section):
     system that your checkpoints will use; `true` takes the campaign's. Nothing is left there."""
     hang_timeout: Duration | None = None
     """End a job that makes no progress for this long. The default is 5m, or 15m with `compile`;
-    a program without the Recorder is watched, by its output, only if this is set."""
+    a program in which no step is seen is watched, by its output, only if this is set."""
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -30,12 +30,12 @@ VarValue = Annotated[
     BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value),
     WithJsonSchema({"title": "text", "type": ["string", "number", "boolean"]}),
 ]
-Timing = Annotated[Literal["recorder", "wall", "output"], AnyCase]
+Timing = Annotated[Literal["auto", "recorder", "wall", "output"], AnyCase]
 
 
 def _offer_auto(schema: dict[str, Any]) -> None:
-    """`auto` is replaced as the spec is read, so that records say how a run was really timed."""
-    schema |= {"enum": ["auto", *schema["enum"]], "default": "auto"}
+    """`auto` is replaced as the spec is read, except for a command, where only the run can tell."""
+    schema["default"] = "auto"
 
 
 class Data(Section):
@@ -161,7 +161,8 @@ class Workload(Section):
     """Placeholders of your own, by name. `grid.vary` takes them as `workload.vars.NAME`."""
     timing: Annotated[Timing, Field(json_schema_extra=_offer_auto)] = "recorder"
     """How your program is timed. `recorder` times its steps, whether or not it has a Recorder in
-    it. `auto` is `output` with `output`, `wall` for a command, and otherwise `recorder`."""
+    it. `auto` is `output` with `output`; for a command, its steps if any are seen, or else `wall`;
+    and otherwise `recorder`."""
     output: OutputOrPreset = None
     """The figure to read from your program's output, or a preset: `megatron`, `nanogpt`,
     `torchtitan` or `tqdm`."""
@@ -194,7 +195,7 @@ class Workload(Section):
             if isinstance(given["config"], dict) and "model_type" in given["config"]:
                 implied["model"] = given["config"]["model_type"]
         if given.get("output") or given.get("command"):
-            implied["timing"] = "output" if given.get("output") else "wall"
+            implied["timing"] = "output" if given.get("output") else "auto"
         if str(given.get("timing")).strip().lower() == "auto":
             given = {key: value for key, value in given.items() if key != "timing"}
         if isinstance(given.get("data"), str):
@@ -222,6 +223,21 @@ class Workload(Section):
     def built_in(self) -> bool:
         """Whether hpcbench trains a model, as opposed to starting the user's program."""
         return not (self.script or self.module or self.command)
+
+    @property
+    def times_steps(self) -> bool:
+        """Whether the probe looks for steps."""
+        return self.timing in ("auto", "recorder")
+
+    @property
+    def requires_steps(self) -> bool:
+        """Whether a run in which none is seen fails, instead of being timed as a whole."""
+        return self.timing == "recorder"
+
+    @property
+    def command_line(self) -> str:
+        """The command and the arguments as one text, in which to look for a placeholder."""
+        return " ".join([*(self.command or ()), *self.args])
 
     def on(self, auto_device: str) -> Self:
         """This workload with `auto` resolved: the device, and a built-in workload's precision."""

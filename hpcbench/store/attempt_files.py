@@ -10,7 +10,8 @@ from typing import ClassVar, Literal, Self, TypeVar
 
 from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 
-from hpcbench.files import Record, write_once
+from hpcbench.atomic_files import write_once
+from hpcbench.files import Record
 from hpcbench.findings import Finding
 from hpcbench.store.verdict import Cause
 
@@ -20,8 +21,6 @@ NODE_ENDS = "node-ends.jsonl"
 """The standard output of the nodes' launchers: one `NodeEnd` a line."""
 WARNINGS = "warnings.jsonl"
 """What the first node saw while it started the ranks: one `Finding` a line."""
-STOPPED = "stopped"
-"""An empty file, left by a node's launcher when a signal tells it to stop."""
 CANCELLED = "cancelled"
 """An empty file, left by `hpcbench cancel`."""
 

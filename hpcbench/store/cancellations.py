@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from hpcbench.files import read_record, write_once
+from hpcbench.atomic_files import write_once
+from hpcbench.files import read_record
 from hpcbench.store.submissions import current_user
 
 _FOLDER = "cancellations"

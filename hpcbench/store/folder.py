@@ -24,8 +24,9 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, ValidationError
 
 from hpcbench import __version__
+from hpcbench.atomic_files import draft_name, write_once
 from hpcbench.errors import InputError, suggest
-from hpcbench.files import FORMAT, Record, draft_name, read_record, write_once
+from hpcbench.files import FORMAT, Record, read_record
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import strong_batch
 from hpcbench.spec.run import Run, vary_key

@@ -1,8 +1,5 @@
 """`job.json`: everything that one attempt needs to run, fixed when it is submitted."""
 
-import json
-import os
-import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Self
@@ -10,7 +7,8 @@ from typing import Self
 from pydantic import Field, JsonValue
 
 from hpcbench import __version__
-from hpcbench.files import FORMAT, Record, read_record, write_atomic
+from hpcbench.files import FORMAT, Record, read_record
+from hpcbench.probe.settings import PROGRESS
 from hpcbench.spec import BatchSpec
 from hpcbench.spec.measure import Measure
 from hpcbench.spec.run import Run
@@ -21,18 +19,10 @@ from hpcbench.store.stored import read_stored
 
 JOB = "job.json"
 RESULT = "result.json"
-PROGRESS = "progress.json"
 USER_FILES = "files"
 """The folder in an attempt that `{attempt_dir}` names, apart from hpcbench's own files."""
 SUSPENDED = "suspended"
 """An empty file, left in an attempt's folder when its job wakes from a suspension."""
-
-ATTEMPT_VARIABLE = "HPCBENCH_ATTEMPT"
-"""In every rank: the attempt's folder."""
-STARTED_VARIABLE = "HPCBENCH_STARTED"
-"""In every rank: the Unix time at which the attempt started."""
-DEADLINE_VARIABLE = "HPCBENCH_DEADLINE"
-"""In every rank of an attempt with a time limit: the Unix time at which it is killed."""
 
 
 class Prepared(Record):
@@ -104,25 +94,21 @@ class Job(Record):
         return is_among(key, stated_keys(self))
 
     @property
+    def step_timeout(self) -> timedelta:
+        """How long a program whose steps are timed may go without progress."""
+        return self.measure.hang_timeout or timedelta(minutes=15 if self.workload.compile else 5)
+
+    @property
     def hang_timeout(self) -> timedelta | None:
-        """How long the attempt may go without progress."""
-        if self.measure.hang_timeout or self.workload.timing != "recorder":
-            return self.measure.hang_timeout
-        return timedelta(minutes=15 if self.workload.compile else 5)
+        """The same from the job's start. A program that may never train has none by default."""
+        return self.step_timeout if self.workload.requires_steps else self.measure.hang_timeout
 
-
-def attempt_folder() -> Path | None:
-    """The folder of the attempt that this process belongs to; None outside hpcbench."""
-    folder = os.environ.get(ATTEMPT_VARIABLE)
-    return Path(folder) if folder else None
-
-
-def report_progress(
-    folder: Path, phase: str, step: int | None = None, of: int | None = None
-) -> None:
-    """Tell `status` and the hang watchdog, from rank 0, that the attempt has moved on."""
-    progress = {"phase": phase, "step": step, "of": of, "time": time.time()}
-    write_atomic(folder / PROGRESS, json.dumps(progress), sync=False)
+    @property
+    def states_batch(self) -> bool:
+        """Whether the spec says what the batch is. A default says nothing of a user's program."""
+        placeholders = ("{micro_batch}", "{global_batch}")
+        passed_on = any(name in self.workload.command_line for name in placeholders)
+        return passed_on or self.states("batch")
 
 
 def describe_progress(folder: Path) -> str:

@@ -6,15 +6,16 @@ import json
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from itertools import pairwise, product
 from operator import attrgetter
 from pathlib import Path
 
+from hpcbench.atomic_files import draft_name
 from hpcbench.errors import SettingError
-from hpcbench.files import draft_name
+from hpcbench.findings import Finding
 from hpcbench.spec.workload import Workload
 from hpcbench.store.job import Job
 
@@ -36,8 +37,6 @@ _OTHER_VARIABLES = (
     *("job_started", "mark", "rank_cores", "started"),
 )
 """With `HPCBENCH_` in front, as a placeholder has in the environment, these are taken."""
-_IMPORTS_HPCBENCH = re.compile(rb"^[^#\n]*\b(from |import [\w., ]*)hpcbench\b", re.MULTILINE)
-_TRAINING_LIBRARY = re.compile(rb"torch|transformers|lightning|accelerate|hydra|trl|deepspeed")
 _OUTPUT_OPTION = re.compile(r"^-o$|(^|[\W_])(out(put|file)?|log(file)?|save|results?)([\W_]|$)")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 _MAX_FILES = 500
@@ -71,43 +70,25 @@ def check_placeholders(workload: Workload) -> None:
             raise SettingError(key, f"no placeholder {{{name}}}; did you mean {{{nearest[0]}}}?")
 
 
-def program_warnings(jobs: Sequence[Job]) -> list[str]:
+def program_findings(jobs: Sequence[Job]) -> list[Finding]:
     """What `plan` should say about the user's program. Raises for a mistake that is certain."""
-    warnings = []
+    findings = []
     for workload in {job.workload.model_dump_json(): job.workload for job in jobs}.values():
         check_placeholders(workload)
-        warnings += [
-            f"{key}: hpcbench does not know {{{name}}}, and passes it on as it is. Define it under "
-            "workload.vars, or use a placeholder such as {micro_batch} or {global_batch}."
-            for key, name in _unknown_placeholders(workload)
-        ]
+        for key, name in _unknown_placeholders(workload):
+            message = f"{key}: hpcbench does not know {{{name}}}, and passes it on as it is"
+            remedy = "define it under workload.vars, or use a placeholder such as {micro_batch}"
+            findings.append(Finding("unknown-placeholder", message, remedy))
     workload = jobs[0].workload
-    files = {} if workload.built_in else fingerprint(workload, Path(jobs[0].workdir))
-    if not workload.built_in and _needs_attaching(workload, files):
-        name = Path(workload.script).name if workload.script else workload.module
-        if files and not any(map(_TRAINING_LIBRARY.search, _sources(files))):
-            warnings.append(
-                f"{name} does not seem to use PyTorch or hpcbench.Recorder, so no step would be "
-                "seen. To time it as a whole, set workload.timing to wall."
-            )
-        if len(jobs) > 1 and not {"attempt_dir", "run_id"} & _placeholders_in(workload.args):
-            warnings.append(
-                f"All runs and repeats of {name} share its output folder: they may overwrite or "
-                "resume from checkpoints there. Give it {attempt_dir} in workload.args."
-            )
-    return list(dict.fromkeys(warnings))
-
-
-def rank_arguments(job: Job, campaign: Path, arguments: Sequence[str]) -> list[str]:
-    """The arguments of `launch/rank.py` that start this job's program."""
-    workload = job.workload
-    if workload.built_in:
-        return ["-m", "hpcbench.workloads"]
-    copy = script_copy(campaign, job)
-    files = [str(copy) if path == workload.script else path for path in job.program_files]
-    attach = ["--attach"] if _needs_attaching(workload, files) else []
-    target = [str(copy), workload.script] if workload.script else ["--module", str(workload.module)]
-    return [*attach, *target, *arguments]
+    trainer = Path(workload.script).name if workload.script else workload.module
+    has_own_folder = {"attempt_dir", "run_id"} & _placeholders_in(workload.args)
+    if trainer and workload.requires_steps and len(jobs) > 1 and not has_own_folder:
+        message = (
+            f"All runs and repeats of {trainer} share its output folder, so they may overwrite or "
+            "resume from checkpoints there"
+        )
+        findings.append(Finding("shared-output", message, "give it {attempt_dir} in workload.args"))
+    return list(dict.fromkeys(findings))
 
 
 def fingerprint(workload: Workload, workdir: Path) -> dict[str, str]:
@@ -211,22 +192,6 @@ def _unknown_placeholders(workload: Workload) -> Iterator[tuple[str, str]]:
         names = _placeholders_in(words) - {*PLACEHOLDERS, *workload.vars}
         # Digits in braces belong to a regular expression or a format string.
         yield from ((f"workload.{key}", name) for name in sorted(names) if not name.isdigit())
-
-
-def _needs_attaching(workload: Workload, files: Iterable[str]) -> bool:
-    """Whether steps are to be timed in a script that has no Recorder or callback of its own."""
-    if workload.command or workload.timing != "recorder":
-        return False
-    return not any(
-        _IMPORTS_HPCBENCH.search(source) and re.search(rb"Recorder|BenchmarkCallback", source)
-        for source in _sources(files)
-    )
-
-
-def _sources(files: Iterable[str]) -> Iterator[bytes]:
-    for path in files:
-        with suppress(OSError):
-            yield Path(path).read_bytes()
 
 
 def _module_files(home: Path, name: str) -> Iterator[Path]:

@@ -6,14 +6,14 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, ValidationError
 
+from hpcbench.atomic_files import write_once
 from hpcbench.errors import InputError
-from hpcbench.files import FORMAT, Record, check_format, write_once
+from hpcbench.files import FORMAT, Record, check_format
 from hpcbench.findings import Finding
+from hpcbench.probe.records import Checkpoint, Exchange, Operator, StageMemory
 from hpcbench.spec.run import Run
-from hpcbench.store.attempt_files import STOPPED, Started, launch_warnings
-from hpcbench.store.job import RESULT, SUSPENDED, Job
+from hpcbench.store.job import RESULT, Job
 from hpcbench.store.network import Network
-from hpcbench.store.program import argument_files
 
 MAX_BYTES = 256 * 2**20
 _FIGURE_NAMES = {
@@ -76,7 +76,7 @@ class Rank(Record):
 
 
 class Observed(Record):
-    """What really ran. For a program without the Recorder, only the hosts are known."""
+    """What really ran. For a program whose steps were not timed, only the hosts are known."""
 
     world_size: int | None = None
     nodes: int | None = None
@@ -189,17 +189,6 @@ class Metrics(Record):
     """
 
 
-class StageMemory(Record):
-    """Memory in one stage, in bytes, for the worst rank. Deltas are from the stage's start."""
-
-    device_allocated_delta: int | None = None
-    device_peak_delta: int | None = None
-    device_peak: int | None = None
-    host_rss_delta: int | None = None
-    host_peak_delta: int | None = None
-    host_peak: int | None = None
-
-
 class Straggler(Record):
     """A rank that keeps the others waiting."""
 
@@ -207,43 +196,6 @@ class Straggler(Record):
     host: str
     delay_s: float
     """Per step, beyond the other ranks' median."""
-
-
-class Exchange(Record):
-    """One kind of collective that DDP or FSDP runs, in one step of rank 0."""
-
-    name: str
-    """all-reduce, all-gather or reduce-scatter."""
-    ranks: int
-    nodes: int
-    """The size of its process group, and the nodes which that spans."""
-    calls: float
-    bytes: int
-    """The whole buffers of all those calls, as nccl-tests counts a message."""
-    alone_s: float | None = None
-    """The time of those calls with no training beside them."""
-
-
-class Checkpoint(Record):
-    """One checkpoint, over all ranks. Its times are the slowest rank's."""
-
-    source: Literal["measured", "script"] = "measured"
-    """Written for `measure.checkpoint`, or the median of those that the script wrote."""
-    bytes: int
-    files: int
-    save_s: float
-    load_s: float | None = None
-    count: int = 1
-    folder: str | None = None
-
-
-class Operator(Record):
-    """A row of the profiler's table, over the traced steps."""
-
-    name: str
-    calls: int
-    self_time_s: float
-    share: float
 
 
 class Result(Record):
@@ -291,21 +243,8 @@ class Result(Record):
         }
 
     def write(self, folder: Path) -> bool:
-        """Write it into an attempt's folder, unless it has a result or was stopped midway."""
-        # A program that leaves its loop because it was told to stop has not finished measuring.
-        if (folder / STOPPED).exists() and self.steps.stopped_by in (None, "end-of-data"):
-            return False
-        warnings = [*self.warnings, *launch_warnings(folder)]
-        if (folder / SUSPENDED).exists():
-            message = "the job was suspended for a time, which its figures may include"
-            warnings.append(Finding(check="suspended", message=message))
-        observed = self.observed
-        if self.asked.workload.get("args") or self.asked.workload.get("command"):
-            started = Started.read(folder)
-            files = argument_files(Job.load(folder), started.time) if started else {}
-            observed = observed.model_copy(update={"argument_files": files})
-        result = self.model_copy(update={"warnings": warnings, "observed": observed})
-        return write_once(folder / RESULT, result.model_dump_json())
+        """Write it into an attempt's folder, unless that has a result."""
+        return write_once(folder / RESULT, self.model_dump_json())
 
 
 def read_result(path: Path) -> Result:

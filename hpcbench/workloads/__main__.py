@@ -5,13 +5,15 @@ import sys
 
 from hpcbench.errors import HpcbenchError
 from hpcbench.recorder import Recorder
+from hpcbench.store.job import Job
 
 
 def main() -> None:
     with Recorder() as recorder:
         measurement = recorder.measurement
-        if (job := measurement.job) is None:
+        if measurement.settings is None:
             raise HpcbenchError("this runs inside a job; start one with `hpcbench submit`")
+        job = Job.load(measurement.settings.folder)
         # From a cold shared file system, these imports can take minutes.
         with measurement.computing("loading libraries"):
             from hpcbench.workloads.engines import engine

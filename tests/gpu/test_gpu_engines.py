@@ -1,16 +1,13 @@
 """The engines on a real GPU, with tiny models. Nothing here needs the hub or a login node."""
 
-from pathlib import Path
-
 import pytest
 
 from support import models
-from support.ranks import checks, result_in, torchrun, write_job
+from support.ranks import checks, result_in, run_attempts, write_job
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
-SUPPORT = Path(models.__file__).parent
 STEPS = {"warmup_steps": 3, "steps": 8}
 BERT = {"task": "classification", "model": models.tiny_bert}
 T5 = {"task": "seq2seq", "model": models.tiny_t5}
@@ -69,7 +66,7 @@ def run_all(root, jobs, ranks, device, cache):
         if plant:
             (root / name / "plant.txt").write_text(plant)
     folders = [root / name for name in jobs if (root / name).exists()]
-    torchrun(ranks, SUPPORT / "gpu_attempts.py", *folders, fresh=device == "cuda")
+    run_attempts(ranks, "gpu_attempts", folders, one_process=True, fresh=device == "cuda")
 
     def result(name):
         if reason := why_not(name, jobs[name], device):

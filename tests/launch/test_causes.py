@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from hpcbench import launch
 from hpcbench.campaign.tracking.clues import Evidence, Log
 from hpcbench.campaign.tracking.diagnosis import diagnose
 from hpcbench.campaign.tracking.evidence import verdict_from_files
 from hpcbench.campaign.tracking.retry import remedy
+from hpcbench.launch.launchers import START
 from hpcbench.launch.processes import oom_kills
 from hpcbench.slurm.limits import Limits
 from hpcbench.slurm.planning import make_jobs
@@ -297,7 +297,8 @@ def test_last_words(printed, end, cause, words):
     rank = [
         sys.executable,
         "-S",
-        str(Path(launch.__file__).with_name("rank.py")),
+        START,
+        "hpcbench.launch.rank",
         "train.py",
         "train.py",
     ]

@@ -5,8 +5,12 @@ from itertools import pairwise
 
 import pytest
 
-from support import wrapped_scripts
-from support.ranks import checks, result_in, torchrun, write_job
+from support.ranks import (
+    checks,
+    result_in,
+    run_attempts,
+    write_job,
+)
 from support.wrapped_scripts import DELAY_S, WEIGHT_BYTES
 
 pytestmark = pytest.mark.slow
@@ -46,7 +50,7 @@ def root(tmp_path_factory):
         measure["communication_steps"] += name == "slow_ranks_in_turn"
         measure["checkpoint"] = name in WITH_CHECKPOINT and str(root / "scratch")
         write_job(root / name, ranks=2, measure=measure, batch={"per_device": 2})
-    torchrun(2, wrapped_scripts.__file__, *(root / name for name in SCRIPTS))
+    run_attempts(2, "wrapped_scripts", [root / name for name in SCRIPTS])
     return root
 
 

@@ -5,7 +5,12 @@ import json
 import pytest
 
 from support import paced_scripts
-from support.ranks import checks, result_in, torchrun, write_job
+from support.ranks import (
+    checks,
+    result_in,
+    run_attempts,
+    write_job,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +21,7 @@ def root(tmp_path_factory):
     for name in paced_scripts.PACES:
         measure = {} if name == "auto" else {"warmup_steps": 2, "steps": 8}
         write_job(root / name, workload={"device": "cuda"}, measure=measure)
-    torchrun(1, paced_scripts.__file__, *(root / name for name in paced_scripts.PACES))
+    run_attempts(1, "paced_scripts", [root / name for name in paced_scripts.PACES])
     return root
 
 

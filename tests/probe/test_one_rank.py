@@ -11,7 +11,12 @@ from hpcbench import HpcbenchError, Recorder
 from hpcbench.store.job import Job
 from hpcbench.workloads.engines import dataloader, engine
 from hpcbench.workloads.tasks import load_task
-from support.ranks import result_in, torchrun, write_job
+from support.ranks import (
+    enter_job,
+    result_in,
+    torchrun,
+    write_job,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -66,7 +71,7 @@ def test_a_job_that_finds_no_gpu_fails(tmp_path, monkeypatch, device):
     job = Job.load(
         write_job(tmp_path, threads=torch.get_num_threads(), workload={"device": device})
     )
-    monkeypatch.setenv("HPCBENCH_ATTEMPT", str(tmp_path))
+    enter_job(monkeypatch, tmp_path)
     with pytest.raises(HpcbenchError, match="no GPUs found"), Recorder() as recorder:
         engine.run(job, recorder)
 

@@ -2,9 +2,14 @@
 
 import pytest
 
-from support import own_scripts
 from support.own_scripts import DELAY_S
-from support.ranks import checks, result_in, torchrun, write_job
+from support.ranks import (
+    checks,
+    errors_in,
+    result_in,
+    run_attempts,
+    write_job,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +42,8 @@ PLANTED = pytest.approx(DELAY_S, rel=0.15)
 def results(tmp_path_factory):
     root = tmp_path_factory.mktemp("scripts")
     folders = [write_job(root / name, ranks=2, **sections) for name, sections in SCRIPTS.items()]
-    torchrun(2, own_scripts.__file__, *folders)
+    run_attempts(2, "own_scripts", folders)
+    assert not "".join(map(errors_in, folders))
     return {folder.name: result_in(folder) for folder in folders}
 
 

@@ -13,16 +13,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpcbench
-from hpcbench.launch import rank
+from hpcbench.launch.launchers import START
 from hpcbench.store import program
 from hpcbench.store.job import Job
 from hpcbench.store.result import read_result
 from support.commands import hpcbench as cli
 from support.commands import write_spec
-from support.ranks import result_in, torchrun, write_job
+from support.ranks import (
+    job_environment,
+    result_in,
+    torchrun,
+    write_job,
+)
 from support.specs import load, refusal
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+RANK = (START, "hpcbench.launch.rank")
 ONE_RANK = {"grid": {"gpus": 1, "cpus_per_gpu": 1}, "measure": {"warmup_steps": 2, "steps": 3}}
 HYDRA_PROJECT = {
     "configs/train.yaml": "width: 2\nbatch: 1\n",
@@ -133,13 +139,14 @@ def test_a_script_for_srun_with_its_own_port_and_reader_thread_starts_and_ends(m
         variables = {"SLURM_PROCID": 0, "SLURM_NTASKS": 1, "OWN_PORT": unserved.getsockname()[1]}
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        torchrun(2, rank.__file__, "--attach", "own.py", "own.py", attempt=folder, timeout=120)
+        torchrun(2, *RANK, "own.py", "own.py", attempt=folder, timeout=120)
     assert (result_in(folder).invalid, result_in(folder).metrics.samples) == ([], 2 * 3 * 5)
 
 
 def start_rank(*arguments, folder=None):
-    environment = {"RANK": "0", "GROUP_RANK": "0", "HPCBENCH_ATTEMPT": str(folder or Path.cwd())}
-    command = [sys.executable, rank.__file__, *map(str, arguments)]
+    environment = {"RANK": "0", "GROUP_RANK": "0", "HPCBENCH_ATTEMPT": str(Path.cwd())}
+    environment |= job_environment(folder) if folder else {}
+    command = [sys.executable, *RANK, *map(str, arguments)]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
@@ -171,27 +178,9 @@ def test_the_exceptions_that_led_to_an_error_are_recorded():
 def test_a_script_that_prints_for_ever_is_ended_early():
     write_files({"loop.py": "import time\nwhile True: print(time.sleep(0.05))"})
     folder = write_job(Path("attempt").absolute(), measure={"hang_timeout": "1s"})
-    assert start_rank("--attach", "loop.py", "loop.py", folder=folder).returncode == 1
+    assert start_rank("loop.py", "loop.py", folder=folder).returncode == 1
     message = json.loads((folder / "error-0.json").read_text())["message"]
     assert "no training step was seen: no optimizer was made" in message
-
-
-@pytest.mark.parametrize(
-    ("helper", "timing", "attached"),
-    [
-        ("import torch", "auto", True),
-        ("# from hpcbench import Recorder", "auto", True),
-        ("import torch", "wall", False),
-        ("def f():\n    from hpcbench import Recorder", "auto", False),
-        ("import os, hpcbench\nhpcbench.Recorder()", "auto", False),
-        ("from hpcbench.callback import BenchmarkCallback", "recorder", False),
-    ],
-)
-def test_only_a_script_without_its_own_measuring_is_attached_to(helper, timing, attached):
-    write_files({"train.py": "import helper", "helper.py": helper})
-    job = job_with(script="train.py", timing=timing)
-    job = job.model_copy(update={"program_files": program.fingerprint(job.workload, Path())})
-    assert ("--attach" in program.rank_arguments(job, Path("runs"), [])) == attached
 
 
 def test_a_damaged_copy_of_the_script_is_made_again():
@@ -245,7 +234,8 @@ def test_a_variables_value_reaches_the_program_unchanged(prefix, value):
 )
 def test_the_plan_warns_of_unknown_placeholders_and_a_shared_folder(arguments, expected):
     write_files({"own.py": "import torch"})
-    warnings = program.program_warnings([job_with(args=arguments, vars={"mine": 1})] * 2)
+    warnings = program.program_findings([job_with(args=arguments, vars={"mine": 1})] * 2)
+    warnings = list(map(str, warnings))
     assert len(warnings) == len(expected) and all(map(str.__contains__, warnings, expected))
 
 
@@ -259,7 +249,7 @@ def test_the_plan_warns_of_unknown_placeholders_and_a_shared_folder(arguments, e
 )
 def test_a_variable_that_cannot_work_is_refused(workload, message):
     with pytest.raises(hpcbench.InputError, match=message):
-        program.program_warnings([job_with(**workload)])
+        program.program_findings([job_with(**workload)])
 
 
 @pytest.mark.parametrize(

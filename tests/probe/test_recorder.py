@@ -7,7 +7,6 @@ import resource
 import subprocess
 import sys
 import time
-from datetime import timedelta
 
 import pytest
 import torch
@@ -15,9 +14,15 @@ import torch.utils.checkpoint
 
 from hpcbench import InputError, Recorder
 from hpcbench.probe import stopping
-from hpcbench.probe.rank_sync import RankSync
-from hpcbench.store.job import PROGRESS, RESULT
-from support.ranks import checks, result_in, write_job
+from hpcbench.probe.settings import PROGRESS
+from hpcbench.store.job import RESULT
+from support.ranks import (
+    checks,
+    enter_job,
+    has_result,
+    result_in,
+    write_job,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +31,7 @@ pytestmark = pytest.mark.slow
 def job(tmp_path, monkeypatch):
     def start(workload=None, **measure):
         write_job(tmp_path, measure=measure, workload=workload)
-        monkeypatch.setenv("HPCBENCH_ATTEMPT", str(tmp_path))
+        enter_job(monkeypatch, tmp_path)
         return tmp_path
 
     return start
@@ -52,7 +57,7 @@ def test_a_program_timed_by_the_wall_clock_is_not_cut_short(job):
     with Recorder() as recorder:
         for _ in recorder.timed(range(50)):
             recorder.step(samples=1)
-    assert not recorder.done and not (folder / RESULT).exists()
+    assert not recorder.done and not has_result(folder)
 
 
 def test_a_failed_script_leaves_no_result(job):
@@ -60,7 +65,7 @@ def test_a_failed_script_leaves_no_result(job):
     with pytest.raises(ZeroDivisionError), Recorder() as recorder:
         recorder.step(samples=1)
         raise ZeroDivisionError
-    assert not (folder / RESULT).exists()
+    assert not has_result(folder)
 
 
 def test_a_clean_exit_inside_the_block_does(job):
@@ -200,7 +205,7 @@ def test_samples_are_checked_against_the_batches_and_the_spec(
     tmp_path, monkeypatch, batch, given, counted, warning
 ):
     write_job(tmp_path, measure={"warmup_steps": 1, "steps": 3}, batch=batch)
-    monkeypatch.setenv("HPCBENCH_ATTEMPT", str(tmp_path))
+    enter_job(monkeypatch, tmp_path)
     with Recorder() as recorder:
         for number, _ in enumerate(recorder.timed([{"x": torch.ones(4, 3)}] * 99), 1):
             if number % 2 == 0:
@@ -208,7 +213,7 @@ def test_samples_are_checked_against_the_batches_and_the_spec(
     result = result_in(tmp_path)
     assert (result.observed.global_batch, result.metrics.samples) == (counted, 3 * counted)
     assert result.metrics.tokens == (9 * given if given == counted else None)
-    found = [finding.message for finding in result.warnings if finding.check == "batch"]
+    found = [str(finding) for finding in result.warnings if finding.check == "batch"]
     assert [warning in message for message in found] == [True] * bool(warning)
 
 
@@ -219,7 +224,7 @@ def test_samples_are_checked_against_a_loaders_batch_size(job, given, warning):
     with Recorder() as recorder:
         for _ in recorder.timed(loader):
             recorder.step(samples=given)
-    found = [finding.message for finding in result_in(folder).warnings if finding.check == "batch"]
+    found = [str(finding) for finding in result_in(folder).warnings if finding.check == "batch"]
     assert [warning in message for message in found] == [True] * bool(warning)
 
 
@@ -240,7 +245,7 @@ def test_outside_a_job_the_model_gets_no_hook_that_a_pickle_would_keep():
         assert not model._forward_hooks
 
 
-def test_unknown_samples_leave_the_step_time(job, capsys):
+def test_unknown_samples_leave_the_step_time(job):
     folder = job(warmup_steps=1, steps=3)
     with Recorder() as recorder:
         recorder.measurement.notes.unknown["samples_per_s"] = "no batch was seen"
@@ -249,7 +254,7 @@ def test_unknown_samples_leave_the_step_time(job, capsys):
     result = result_in(folder)
     assert (result.invalid, result.metrics.samples_per_s) == ([], None)
     assert result.metrics.step_time_s > 0 and "data_wait_share" in result.unknown
-    assert "samples_per_s is unknown: no batch was seen" in capsys.readouterr().out
+    assert "samples_per_s is unknown: no batch was seen" in (folder / "node-0.log").read_text()
 
 
 def test_the_garbage_collectors_pauses_are_timed(job):
@@ -283,7 +288,7 @@ def test_a_checkpoint_leaves_nothing_behind(job, tmp_path, name):
     assert checkpoint.bytes == pytest.approx(2 * 4 * 128 * 129, rel=0.05)
     assert checkpoint.folder == str(folder)
     names = {path.name for path in folder.iterdir() if not path.name.startswith(".progress")}
-    assert names - {PROGRESS} == {"job.json", RESULT}
+    assert names - {PROGRESS} == {"job.json", "node-0.log", RESULT}
 
 
 @pytest.mark.parametrize(
@@ -348,12 +353,3 @@ def test_misuse_is_explained():
         Recorder().step(samples=1)
     with pytest.raises(InputError, match="did you mean forward"), Recorder() as recorder:
         recorder.mark("forwards")
-
-
-def test_a_report_of_several_chunks_arrives_whole():
-    store = torch.distributed.HashStore()
-    first, second = RankSync(timedelta(seconds=60)), RankSync(timedelta(seconds=60))
-    for rank, team in enumerate((first, second)):
-        vars(team).update(rank=rank, size=2, _store=store, _prefix="test")
-    large = torch.rand(3 * 2**20).numpy().tobytes()
-    assert (second.gather(large), first.gather(b"own")) == ([], [b"own", large])

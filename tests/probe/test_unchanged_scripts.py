@@ -1,12 +1,16 @@
 """Scripts that know nothing of hpcbench, measured from outside on two real ranks."""
 
 import json
-from pathlib import Path
 
 import pytest
 
-from support import unchanged_scripts
-from support.ranks import checks, result_in, torchrun, write_job
+from support.ranks import (
+    checks,
+    errors_in,
+    result_in,
+    run_attempts,
+    write_job,
+)
 from support.unchanged_scripts import BATCH, DELAY_S, LENGTH, PAUSE_S, VOCABULARY, WIDTH
 
 pytestmark = pytest.mark.slow
@@ -69,7 +73,6 @@ FAILING = {
     "epochs_without_loader": "set measure.steps",
     "own_ranks": "starts its own ranks",
 }
-SCRIPTS = Path(unchanged_scripts.__file__).parent
 
 
 @pytest.fixture(scope="module")
@@ -83,13 +86,13 @@ def root(tmp_path_factory):
         size = 1 if name == "lists_of_one_image" else BATCH
         batch = {"per_device": size, "grad_accum": COUNTS.get(name, [1])[0]}
         folders.append(write_job(root / name, ranks=2, measure=measure, batch=batch))
-    torchrun(2, SCRIPTS / "__main__.py", *folders)
+    run_attempts(2, "unchanged_scripts.attempts", folders)
     return root
 
 
 @pytest.mark.parametrize("name", COUNTS)
 def test_steps_samples_and_tokens_are_counted_exactly(root, name):
-    assert not (root / name / "error.txt").exists(), (root / name / "error.txt").read_text()
+    assert not errors_in(root / name)
     result, (micro_batches, tokens) = result_in(root / name), COUNTS[name]
     samples = 2 * STEPS * micro_batches * BATCH
     assert (result.invalid, result.observed.world_size) == ([], 2)
@@ -245,7 +248,10 @@ def test_what_cannot_be_known_is_null_with_the_line_to_add(root):
     assert "timed(batches)" in result.unknown["data_wait_share"]
     assert "step(samples" in result_in(root / "gan").unknown["tokens_per_s"]
     assert result_in(root / "parts_called_one_by_one").metrics.data_wait_share is None
-    assert "account for" in result_in(root / "loop_inside_a_module").unknown["flops_per_sample"]
+    assert (
+        "outside an nn.Module"
+        in result_in(root / "loop_inside_a_module").unknown["flops_per_sample"]
+    )
     assert result_in(root / "compiled_function").metrics.flops_per_sample is None
 
 
@@ -266,13 +272,13 @@ def test_the_self_checks_apply(root):
 
 @pytest.mark.parametrize("name", FAILING)
 def test_a_script_that_cannot_be_measured_fails_and_says_why(root, name):
-    assert FAILING[name] in (root / name / "error.txt").read_text()
+    assert FAILING[name] in errors_in(root / name)
 
 
 def test_on_the_simulated_gpu_the_host_never_waits_for_the_hooks(tmp_path):
     workload, measure = {"device": "cuda", "precision": "fp16"}, {"warmup_steps": 2, "steps": 8}
     write_job(tmp_path, ranks=2, workload=workload, measure=measure, batch={"per_device": BATCH})
-    torchrun(2, SCRIPTS.with_name("simulated_script.py"), attempt=tmp_path)
+    run_attempts(2, "simulated_script", [tmp_path])
     result, seen = result_in(tmp_path), json.loads((tmp_path / "gpu-1.json").read_text())
     metrics = result.metrics
     assert (result.invalid, seen["faults"], seen["syncs"]) == ([], {}, {})

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hpcbench.files import write_once
+from hpcbench.atomic_files import write_once
 from support.commands import hpcbench
 
 

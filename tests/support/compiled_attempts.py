@@ -1,4 +1,4 @@
-"""A program for torchrun like many_attempts.py, which shows what `compile` hands to inductor.
+"""The built-in engine for `driver.py`, showing what `compile` hands to inductor.
 
 The graphs run eagerly. Each rank leaves `compiled-RANK.json`, with the attention calls in them,
 their breaks and largest outputs, and the gradient exchanges that DDP made in each step.
@@ -6,19 +6,18 @@ their breaks and largest outputs, and the gradient exchanges that DDP made in ea
 
 import json
 import os
-import sys
 from contextlib import contextmanager
 from functools import partial
 
 import pytest
 import torch
-from many_attempts import run_each
 from torch._dynamo.utils import counters
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from hpcbench.probe.measurement import Measurement
 from hpcbench.workloads.engines import parallel
+from support import engine_attempts
 
 
 @contextmanager
@@ -66,4 +65,6 @@ def observed(folder):
     (folder / f"compiled-{os.environ['RANK']}.json").write_text(json.dumps(seen))
 
 
-run_each(sys.argv[1:], observed)
+def attempt(folder):
+    with observed(folder):
+        engine_attempts.attempt(folder)

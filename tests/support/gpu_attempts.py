@@ -1,9 +1,8 @@
-"""A program for torchrun like many_attempts.py, for a real GPU.
+"""The built-in engine for `driver.py`, on a real GPU.
 
 An attempt's `plant.txt` names a function below, which changes or watches the attempt.
 """
 
-import sys
 import time
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -11,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from many_attempts import run_each
 
 from hpcbench.probe.measurement import Measurement
 from hpcbench.store.job import Job
 from hpcbench.workloads.engines import optimizer
 from hpcbench.workloads.engines.context import EngineContext
+from support import engine_attempts
 
 
 def after_each_step(patch, action):
@@ -76,4 +75,6 @@ def planted(folder):
         yield
 
 
-run_each(sys.argv[1:], planted)
+def attempt(folder):
+    with planted(folder):
+        engine_attempts.attempt(folder)

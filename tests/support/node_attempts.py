@@ -1,12 +1,10 @@
-"""One node's two ranks of several attempts, like many_attempts.py: `NODE FOLDER...`.
+"""The built-in engine for `driver.py`, on several nodes.
 
-The ranks are forked, so that they share their imports. Each attempt gets `sent-NODE.txt`, the
-bytes that the node sent over eth0 in its second and third step.
+Each attempt gets `sent-NODE.txt`, the bytes that the node sent over eth0 in its second and third
+step.
 """
 
-import multiprocessing
 import os
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,11 +12,11 @@ import psutil
 import pytest
 import torch.distributed.fsdp
 import transformers.models.gpt2.modeling_gpt2  # noqa: F401
-from many_attempts import run_each
 
 from hpcbench.probe.measurement import Measurement
+from support import engine_attempts
 
-NODE = int(sys.argv[1])
+NODE = int(os.environ["GROUP_RANK"])
 
 
 @contextmanager
@@ -38,16 +36,6 @@ def counting_bytes(folder):
     Path(folder, f"sent-{NODE}.txt").write_text(str(sent[2] - sent[0]))
 
 
-def rank(local):
-    place = {"RANK": 2 * NODE + local, "LOCAL_RANK": local, "GROUP_RANK": NODE}
-    place |= {"WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({name: str(value) for name, value in place.items()})
-    run_each(sys.argv[2:], counting_bytes)
-
-
-ranks = [multiprocessing.get_context("fork").Process(target=rank, args=(n,)) for n in (0, 1)]
-for process in ranks:
-    process.start()
-for process in ranks:
-    process.join()
-sys.exit(any(process.exitcode for process in ranks))
+def attempt(folder):
+    with counting_bytes(folder):
+        engine_attempts.attempt(folder)

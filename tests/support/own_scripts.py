@@ -1,14 +1,12 @@
-"""Users' scripts of many shapes, as one program for torchrun on two ranks.
+"""Users' scripts of many shapes, for `driver.py` on two ranks.
 
-Each argument is an attempt's folder, named after the function to run in it.
+An attempt's folder is named after the function to run in it.
 """
 
 import contextlib
 import itertools
 import os
-import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -23,10 +21,7 @@ RANK = int(os.environ.get("RANK", 0))
 
 
 def join():
-    """Each script gets a store of its own; the first uses torchrun's, as most scripts do."""
-    folder = os.environ["HPCBENCH_ATTEMPT"]
-    method = "env://" if folder == sys.argv[1] else f"file://{folder}/store"
-    dist.init_process_group("gloo", init_method=method, rank=RANK, world_size=2)
+    dist.init_process_group("gloo")
 
 
 def make(*, together=True):
@@ -221,9 +216,5 @@ def trainer_script():
     trainer.evaluate()
 
 
-if __name__ == "__main__":
-    for attempt in sys.argv[1:]:
-        os.environ["HPCBENCH_ATTEMPT"] = attempt
-        globals()[Path(attempt).name]()
-        if dist.is_initialized():
-            dist.destroy_process_group()
+def attempt(folder):
+    globals()[folder.name]()

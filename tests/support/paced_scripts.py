@@ -1,9 +1,6 @@
-"""Recorder scripts on the simulated GPU. Each argument is an attempt's folder, named in PACES."""
+"""Recorder scripts on the simulated GPU, for `driver.py`. An attempt's folder is named in PACES."""
 
 import json
-import os
-import sys
-from pathlib import Path
 
 PACES = {
     # name: a kernel's seconds on the host and on the device, and whether the script reads its loss
@@ -14,8 +11,7 @@ PACES = {
 }
 
 
-def main():
-    sys.path.insert(0, str(Path(__file__).parents[1]))
+def attempt(folder):
     from support import simulated_cuda
 
     gpu = simulated_cuda.install()
@@ -23,21 +19,15 @@ def main():
 
     from hpcbench import Recorder
 
-    for attempt in sys.argv[1:]:
-        os.environ["HPCBENCH_ATTEMPT"] = attempt
-        gpu.launch_s, gpu.kernel_s, reads_loss = PACES[Path(attempt).name]
-        model, batch = torch.nn.Linear(4, 4).cuda(), torch.ones(8, 4, device="cuda")
-        syncs = []
-        with Recorder(model) as recorder:
-            for _ in recorder.timed(range(10_000)):
-                syncs.append(gpu.syncs.total())
-                loss = model(batch).square().mean()
-                recorder.mark("forward")
-                loss.backward()
-                recorder.step(samples=8, loss=loss.item() if reads_loss else loss)
-        facts = {"syncs": syncs[-1] - syncs[1], "faults": list(gpu.faults)}
-        Path(attempt, "gpu.json").write_text(json.dumps(facts))
-
-
-if __name__ == "__main__":
-    main()
+    gpu.launch_s, gpu.kernel_s, reads_loss = PACES[folder.name]
+    model, batch = torch.nn.Linear(4, 4).cuda(), torch.ones(8, 4, device="cuda")
+    syncs = []
+    with Recorder(model) as recorder:
+        for _ in recorder.timed(range(10_000)):
+            syncs.append(gpu.syncs.total())
+            loss = model(batch).square().mean()
+            recorder.mark("forward")
+            loss.backward()
+            recorder.step(samples=8, loss=loss.item() if reads_loss else loss)
+    facts = {"syncs": syncs[-1] - syncs[1], "faults": list(gpu.faults)}
+    (folder / "gpu.json").write_text(json.dumps(facts))

@@ -1,15 +1,21 @@
-"""Starting ranks on a job directly, as a node's launcher does."""
+"""Starting ranks on a job directly, as a node's launcher does, and making their result."""
 
 import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+from hpcbench.launch.probe_settings import probe_settings
+from hpcbench.launch.results import rank_reports, recording
+from hpcbench.probe.settings import ATTEMPT_VARIABLE, SETTINGS_VARIABLE
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand
 from hpcbench.store.job import JOB, RESULT, Job, Prepared, Resources
 from hpcbench.store.result import read_result
 from support.preloaded import preloaded_environment
+
+DRIVER = Path(__file__).with_name("driver.py")
 
 
 def write_job(folder, *, ranks=1, workers=0, threads=1, workload=None, cache=None, **sections):
@@ -38,10 +44,35 @@ def write_job(folder, *, ranks=1, workers=0, threads=1, workload=None, cache=Non
     return folder
 
 
+def job_environment(folder):
+    """The variables that put a process into the attempt in `folder`."""
+    settings = probe_settings(Job.load(folder), folder)
+    return {
+        ATTEMPT_VARIABLE: str(folder),
+        SETTINGS_VARIABLE: settings.to_json() if settings else "",
+    }
+
+
+def enter_job(monkeypatch, folder):
+    for name, value in job_environment(folder).items():
+        monkeypatch.setenv(name, value)
+
+
+def run_attempts(ranks, program, folders, *, one_process=False, **options):
+    """Have real ranks call `attempt(folder)` of a module in `support`, for each folder."""
+    flags = ["--one-process"] if one_process else []
+    return torchrun(ranks, DRIVER, *flags, program, *folders, **options)
+
+
+def errors_in(folder):
+    """The tracebacks of the ranks whose attempt raised."""
+    return "".join(path.read_text() for path in sorted(folder.glob("error-*.txt")))
+
+
 def torchrun(ranks, *program, attempt=None, threads=1, status=0, timeout=400, fresh=False):
     """Run a program on real ranks, and check its exit status. `fresh` ones share no imports."""
     env = {"OMP_NUM_THREADS": str(threads), "HF_HUB_OFFLINE": "1"}
-    env |= {"HPCBENCH_STARTED": str(time.time()), "HPCBENCH_ATTEMPT": str(attempt or "")}
+    env |= {"HPCBENCH_STARTED": str(time.time())} | (job_environment(attempt) if attempt else {})
     env |= {} if fresh else preloaded_environment()
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(
@@ -55,7 +86,16 @@ def torchrun(ranks, *program, attempt=None, threads=1, status=0, timeout=400, fr
     return done
 
 
+def has_result(folder):
+    """Make the result of the ranks' reports, if there are any, as the conductor would."""
+    job = Job.load(folder)
+    if reports := rank_reports.last_reports(folder, job.run.gpus, exited_with_0=True):
+        recording.record_steps(job, folder, reports, None)
+    return (folder / RESULT).exists()
+
+
 def result_in(folder):
+    assert has_result(folder), errors_in(folder)
     return read_result(folder / RESULT)
 
 

@@ -1,4 +1,4 @@
-"""A program for torchrun like many_attempts.py, on the simulated CUDA device.
+"""The built-in engine for `driver.py`, on the simulated CUDA device.
 
 An attempt's `plant.txt` names a function below, which plants a delay or a bug. Each rank leaves
 `gpu-RANK.json`: the device's faults, and its syncs and collectives in the third and fourth step.
@@ -6,22 +6,20 @@ An attempt's `plant.txt` names a function below, which plants a delay or a bug. 
 
 import json
 import os
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
 
-sys.path[0] = str(Path(__file__).parents[1])
-from support import simulated_cuda  # noqa: E402
+from support import simulated_cuda
 
 gpu = simulated_cuda.install()
 
 from hpcbench.probe.measurement import Measurement  # noqa: E402
 from hpcbench.workloads.engines import optimizer  # noqa: E402
+from hpcbench.workloads.engines.batch_shapes import BatchShapes  # noqa: E402
 from hpcbench.workloads.tasks.base import Task  # noqa: E402
-from support.many_attempts import run_each  # noqa: E402
+from support import engine_attempts  # noqa: E402
 
 RANK = int(os.environ["RANK"])
 DELAY_S = 0.2
@@ -100,7 +98,7 @@ def observed(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Measurement, "step", counted_step)
         if (plant := folder / "plant.txt").exists():
-            patch.setattr(Measurement, "count_flops", lambda *args: None)  # to save time
+            patch.setattr(BatchShapes, "flops_per_sample", lambda *a, **k: None)  # to save time
             globals()[plant.read_text()](patch)
         yield
     syncs, collectives = (
@@ -110,4 +108,6 @@ def observed(folder):
     (folder / f"gpu-{RANK}.json").write_text(json.dumps(seen))
 
 
-run_each(sys.argv[1:], observed)
+def attempt(folder):
+    with observed(folder):
+        engine_attempts.attempt(folder)

@@ -1,25 +1,23 @@
-"""An unchanged fp16 script on the simulated CUDA device, for torchrun. Its times are virtual.
+"""An unchanged fp16 script on the simulated CUDA device, for `driver.py`. Its times are virtual.
 
 Each rank leaves `gpu-RANK.json`: the device's faults, and what the script saw in four timed steps.
 """
 
 import json
 import os
-import sys
 import time
-from pathlib import Path
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-sys.path[0] = str(Path(__file__).parents[1])
-from support import simulated_cuda  # noqa: E402
+from support import simulated_cuda
 
 gpu = simulated_cuda.install()
 
-from hpcbench.probe.attach.session import Session  # noqa: E402
-from support.unchanged_scripts import DELAY_S, LENGTH, RANK, Language, here, loader  # noqa: E402
+from hpcbench.probe.attach import session  # noqa: E402
+from support.unchanged_scripts import DELAY_S, LENGTH, RANK, Language, loader  # noqa: E402
 
 
 def collate(rows):
@@ -45,9 +43,12 @@ def train(after_each_step):
         after_each_step()
 
 
-seen = []
-with Session(print):
-    train(lambda: seen.append((time.perf_counter(), gpu.syncs.copy())))
-(start, syncs_before), (end, syncs_after) = seen[2], seen[6]
-report = {"faults": gpu.faults, "syncs": syncs_after - syncs_before, "step_s": (end - start) / 4}
-(here() / f"gpu-{RANK}.json").write_text(json.dumps(report))
+def attempt(folder):
+    seen = []
+    session.start()
+    with suppress(session.EnoughMeasured):
+        train(lambda: seen.append((time.perf_counter(), gpu.syncs.copy())))
+    (start, syncs_before), (end, syncs_after) = seen[2], seen[6]
+    syncs, step_s = syncs_after - syncs_before, (end - start) / 4
+    report = {"faults": gpu.faults, "syncs": syncs, "step_s": step_s}
+    (folder / f"gpu-{RANK}.json").write_text(json.dumps(report))

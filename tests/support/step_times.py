@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass
 from statistics import fmean
 
+from hpcbench.launch.probe_settings import stop_rule
 from hpcbench.probe.stopping import StepHistory, decide
 
 
@@ -52,12 +53,12 @@ SHAPES = {
 
 def play(measure, source, *, limit_s=math.inf, **known):
     """The order that ends the window, and all steps until then."""
-    times, next_check = [], 1
+    rule, times, next_check = stop_rule(measure), [], 1
     for seconds in source:
         times.append(seconds)
         if len(times) >= next_check:
             now = StepHistory(len(times), times, time_left_s=limit_s - sum(times), **known)
-            order = decide(measure, now)
+            order = decide(rule, now)
             if order.stopped_by:
                 return order, times
             next_check = order.next_check

@@ -1,12 +1,11 @@
-"""Recorder scripts under DDP, FSDP and HSDP, as one program for torchrun on two ranks.
+"""Recorder scripts under DDP, FSDP and HSDP, for `driver.py` on two ranks.
 
-Each argument is an attempt's folder, named after the function to run in it.
+An attempt's folder is named after the function to run in it.
 """
 
 import contextlib
 import json
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -135,7 +134,8 @@ def fails_without_exchange():
     with contextlib.suppress(AssertionError):
         train(DistributedDataParallel(layers()), before=check)
         return
-    note(raised=True, recorded=Path(os.environ["HPCBENCH_ATTEMPT"], "result.json").exists())
+    reports = Path(os.environ["HPCBENCH_ATTEMPT"], "facts").glob("rank-*-of-2.json")
+    note(raised=True, recorded=len(list(reports)) == 2)
 
 
 def validates_on_rank_0():
@@ -270,10 +270,6 @@ def compiled_trainer():
     note(breaks=list(torch._dynamo.utils.counters["graph_break"]))
 
 
-if __name__ == "__main__":
+def attempt(folder):
     dist.init_process_group("gloo")
-    for attempt in sys.argv[1:]:
-        os.environ["HPCBENCH_ATTEMPT"] = attempt
-        globals()[Path(attempt).name]()
-    dist.barrier()
-    os._exit(0)  # Destroying a wrapper can deadlock with gloo's threads.
+    globals()[folder.name]()

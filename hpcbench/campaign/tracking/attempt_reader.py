@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hpcbench.atomic_files import write_once
 from hpcbench.campaign.tracking.diagnosis import diagnose
 from hpcbench.campaign.tracking.evidence import Slot, gather, last_activity
 from hpcbench.campaign.tracking.moved_folder import adjust_for_moved_folder
@@ -12,7 +13,6 @@ from hpcbench.campaign.tracking.observer import Scheduler, is_live
 from hpcbench.campaign.tracking.run_status import RunStatus
 from hpcbench.campaign.tracking.state import AttemptState, Observation, decide
 from hpcbench.errors import InputError
-from hpcbench.files import write_once
 from hpcbench.redaction import redact_text
 from hpcbench.slurm import queue
 from hpcbench.spec.run import Run

@@ -8,20 +8,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn, cast
 
+from hpcbench.atomic_files import write_atomic, write_once
 from hpcbench.campaign.tracking.evidence import verdict_from_files
 from hpcbench.campaign.tuning.search import MEMORY_CAUSES, best_trial, search
 from hpcbench.campaign.tuning.tuned_spec import spec_changes, tuned_spec
 from hpcbench.errors import HpcbenchError
-from hpcbench.files import write_atomic, write_once
 from hpcbench.launch.attempt import Ending, RunningAttempt
 from hpcbench.launch.conductor import conduct
+from hpcbench.probe.progress import report_progress
 from hpcbench.redaction import redact
 from hpcbench.slurm.planning import changed_job
 from hpcbench.spec import Spec
 from hpcbench.spec.validation import changed
 from hpcbench.store.attempt_files import LAUNCH_LOG, Ended, Started, StopReason
 from hpcbench.store.folder import Attempt
-from hpcbench.store.job import JOB, RESULT, Job, report_progress
+from hpcbench.store.job import JOB, RESULT, Job
 from hpcbench.store.result import Result
 from hpcbench.store.stored import stored_json
 from hpcbench.store.tuning_files import (

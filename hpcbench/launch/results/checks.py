@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 
 from hpcbench.findings import Finding
@@ -9,7 +10,6 @@ from hpcbench.launch.results.metrics import Figures, cores_of
 from hpcbench.probe.facts import RankReport
 from hpcbench.probe.sensors.nvml import usage
 from hpcbench.probe.step_statistics import drift, relative_error
-from hpcbench.spec import BatchSpec
 from hpcbench.store.job import Job
 from hpcbench.text import counted
 
@@ -26,182 +26,202 @@ _EARLY_ENDS = {
     "end-of-data": "the script's loop ended",
 }
 
-Found = Iterator[tuple[str, str]]
+Found = Iterator[Finding]
 Key = Callable[[RankReport], Hashable]
 
 
 def invalid(job: Job, figures: Figures) -> list[Finding]:
     """The reasons, if any, why the run's figures must not be used."""
-    return _first_of_each(_not_as_asked(job, figures.reports), _not_training(figures))
+    reports = figures.reports
+    found = _first_of_each(
+        _not_as_asked(job, reports), _not_training(figures), _not_one_job(reports)
+    )
+    return [replace(finding, severity="error") for finding in found]
 
 
 def warnings(job: Job, figures: Figures) -> list[Finding]:
     """What may have affected figures that can still be used."""
-    noted = ((finding.check, finding.message) for finding in figures.notes.warnings)
-    parts = (check(job, figures) for check in (_resources, _work, _host, _window, _after_window))
-    return _first_of_each(noted, *parts)
+    checks = (_resources, _work, _host, _steadiness, _window, _after_window)
+    return _first_of_each(iter(figures.notes.warnings), *(check(job, figures) for check in checks))
 
 
 def _first_of_each(*sources: Found) -> list[Finding]:
     findings: dict[str, Finding] = {}
-    for check, message in chain(*sources):
-        findings.setdefault(check, Finding(check=check, message=message))
+    for finding in chain(*sources):
+        findings.setdefault(finding.check, finding)
     return list(findings.values())
 
 
 def _not_as_asked(job: Job, reports: Sequence[RankReport]) -> Found:
     asked, ranks = job.workload, job.run.gpus
+    nodes = len(_grouped(reports, lambda report: (report.host, report.node_rank)))
     if len(reports) == 1 < ranks:
-        advice = "call torch.distributed.init_process_group before the first step"
-        yield (
-            "world-size",
-            f"{ranks} ranks were asked for, but they are in no process group; {advice}",
-        )
+        remedy = "call torch.distributed.init_process_group before the first step"
+        if asked.command:
+            remedy += ", or set workload.timing to wall"
+        message = f"{ranks} ranks were asked for, but they are in no process group"
+        yield Finding("world-size", message, remedy)
     elif len(reports) != ranks:
-        yield "world-size", f"the process group has {len(reports)} ranks, not {ranks}"
-    elif (nodes := len(_grouped(reports, lambda r: (r.host, r.node_rank)))) != job.run.nodes:
-        yield "nodes", f"the ranks ran on {counted(nodes, 'node')}, not {job.run.nodes}"
+        yield Finding("world-size", f"the process group has {len(reports)} ranks, not {ranks}")
+    elif nodes != job.run.nodes:
+        yield Finding("nodes", f"the ranks ran on {counted(nodes, 'node')}, not {job.run.nodes}")
     for report in reports:
-        if report.device and asked.device not in ("auto", report.device):
-            yield "device", f"rank {report.rank} ran on {report.device}, not {asked.device}"
-        if report.dtype and asked.precision not in (
-            "auto",
-            report.dtype,
-            _STORED_AS.get(report.dtype),
-        ):
-            yield "dtype", f"rank {report.rank} computed in {report.dtype}, not {asked.precision}"
+        rank, device, dtype = report.rank, report.device, report.dtype
+        if device and asked.device not in ("auto", device):
+            yield Finding("device", f"rank {rank} ran on {device}, not {asked.device}")
+        if dtype and asked.precision not in ("auto", dtype, _STORED_AS.get(dtype)):
+            yield Finding("dtype", f"rank {rank} computed in {dtype}, not {asked.precision}")
     for pair, host in _pairs(reports, lambda r: r.device_id and (r.host, r.device_id)):
-        yield "shared-gpu", f"{pair} share a GPU on {host}; choose the GPU by LOCAL_RANK"
+        yield Finding("shared-gpu", f"{pair} share a GPU on {host}", "choose the GPU by LOCAL_RANK")
 
 
 def _not_training(figures: Figures) -> Found:
     reports = figures.reports
     for report in reports:
         if not report.end:
-            yield (
-                "no-steps",
-                f"rank {report.rank} ran no step; with the Recorder, call step() after each",
-            )
+            remedy = "with the Recorder, call step() after each"
+            yield Finding("no-steps", f"rank {report.rank} ran no step", remedy)
         for step, loss in enumerate(report.series.loss[: report.end], 1):
             if loss is not None and not math.isfinite(loss):
-                advice = "lower the learning rate, or use bf16 or fp32"
-                yield "loss", f"the loss was {loss} in step {step} on rank {report.rank}; {advice}"
+                message = f"the loss was {loss} in step {step} on rank {report.rank}"
+                yield Finding("loss", message, "lower the learning rate, or use bf16 or fp32")
                 break
         if not report.weights_finite:
-            yield "loss", f"the weights of rank {report.rank} are not finite: training diverged"
+            message = f"the weights of rank {report.rank} are not finite: training diverged"
+            yield Finding("loss", message)
     if figures.window_s and all(n == 0 for report in reports for n in report.series.samples):
-        yield "no-steps", "no step had a sample; pass this rank's count to recorder.step()"
+        remedy = "pass this rank's count to recorder.step()"
+        yield Finding("no-steps", "no step had a sample", remedy)
+
+
+def _not_one_job(reports: Sequence[RankReport]) -> Found:
+    """Data-parallel ranks have equal weights, and different data."""
     # With loaders of uneven length, ranks close their windows at different points of training.
     for first, *others in _grouped(reports, lambda r: r.weights_checksum and (r.position,)):
         for other in others:
             if other.weights_checksum != first.weights_checksum:
                 pair = f"ranks {first.rank} and {other.rank}"
-                yield (
-                    "weights",
-                    f"{pair} ended with different weights: they did not share gradients",
-                )
-    for pair, _ in _pairs(reports, lambda r: r.data_checksum):
-        yield "data", f"{pair} got the same batches; shard the data, as DistributedSampler does"
+                message = f"{pair} ended with different weights: they did not share gradients"
+                yield Finding("weights", message)
+    for pair, _ in _pairs(reports, lambda report: report.data_checksum):
+        remedy = "shard the data, as DistributedSampler does"
+        yield Finding("data", f"{pair} got the same batches", remedy)
 
 
 def _resources(job: Job, figures: Figures) -> Found:
-    reports = figures.reports
     for node in figures.nodes.values():
         cores, cpus, ranks = cores_of(node)
-        if 0 < (cores or cpus) != (asked := job.run.cpus_per_gpu * ranks):
+        asked = job.run.cpus_per_gpu * ranks
+        if 0 < (cores or cpus) != asked:
             threads = f" with {cpus} hardware threads" if 0 < cores < cpus else ""
             had = f"{counted(cores or cpus, 'core')}{threads}"
-            yield "cores", f"the ranks on {node[0].host} had {had}, not {asked}"
-    for report in reports:
-        if others := usage(report.gpu_samples, figures.window_s).other_processes:
+            yield Finding("cores", f"the ranks on {node[0].host} had {had}, not {asked}")
+    for report in figures.reports:
+        others = usage(report.gpu_samples, figures.window_s).other_processes
+        if others:
             where = f"rank {report.rank}'s GPU on {report.host}"
-            yield "other-processes", f"{counted(others, 'other process')} used {where}"
+            yield Finding("other-processes", f"{counted(others, 'other process')} used {where}")
         if report.device is None and job.workload.device != "cpu":
-            yield "device", "the script does not use torch, so its use of the GPU is not verified"
-    if len(names := {report.device_name or "" for report in reports}) > 1:
-        yield "mixed-devices", f"the ranks ran on different devices: {', '.join(sorted(names))}"
+            message = "the script does not use torch, so its use of the GPU is not verified"
+            yield Finding("device", message)
+    names = sorted({report.device_name or "" for report in figures.reports})
+    if len(names) > 1:
+        yield Finding("mixed-devices", f"the ranks ran on different devices: {', '.join(names)}")
 
 
 def _work(job: Job, figures: Figures) -> Found:
     """Whether the steps did the work that the spec describes."""
-    first, asked, found = figures.reports[0], job.run.global_batch, figures.global_batch()
-    arguments = " ".join([*job.workload.args, *(job.workload.command or ())])
-    stated = job.batch != BatchSpec() or "_batch}" in arguments or job.run.scaling == "strong"
+    asked, found = job.run.global_batch, figures.global_batch()
+    stated = job.states_batch or job.run.scaling == "strong"
     if stated and found and found != asked and len(figures.reports) == job.run.gpus:
-        advice = "pass the script {micro_batch} and {grad_accum}, and count all of a step's batches"
-        yield "batch", f"a step had {counted(found, 'sample')}, not the spec's {asked:,}; {advice}"
-    if (mfu := figures.metrics.mfu or 0) > 1:
-        advice = "check flops_per_sample, the samples in a step and measure.peak_tflops"
-        yield "mfu", f"an MFU of {mfu:.0%} is more than the device can do; {advice}"
-    if first.dtype == "tf32" and job.workload.precision == "fp32":
+        message = f"a step had {counted(found, 'sample')}, not the spec's {asked:,}"
+        remedy = "pass the script {micro_batch} and {grad_accum}, and count all of a step's batches"
+        yield Finding("batch", message, remedy)
+    mfu = figures.metrics.mfu or 0
+    if mfu > 1:
+        remedy = "check flops_per_sample, the samples in a step and measure.peak_tflops"
+        yield Finding("mfu", f"an MFU of {mfu:.0%} is more than the device can do", remedy)
+    if figures.reports[0].dtype == "tf32" and job.workload.precision == "fp32":
         cause = "the script, TORCH_ALLOW_TF32_CUBLAS_OVERRIDE or cuDNN's default allowed it"
-        yield "tf32", f"fp32 products ran in TF32, since {cause}; MFU uses the TF32 peak"
+        yield Finding("tf32", f"fp32 products ran in TF32, since {cause}; MFU uses the TF32 peak")
 
 
 def _after_window(job: Job, figures: Figures) -> Found:
     found = figures.reports[0].communication
-    if found.compute_s and (others := found.collectives_run or 0) > _FEW_COLLECTIVES:
+    others = found.collectives_run or 0
+    if found.compute_s and others > _FEW_COLLECTIVES:
         what = f"{others:g} collectives a step, such as SyncBatchNorm's, are not DDP's or FSDP's"
-        yield "other-collectives", f"{what} and count as compute: communication is understated"
+        message = f"{what} and count as compute: communication is understated"
+        yield Finding("other-collectives", message)
     for report in figures.reports:
         if report.late_error:
-            advice = "if the steps without exchange caused it, set measure.communication_steps: 0"
-            failed = f"rank {report.rank} failed after the timed window"
-            yield "late-error", f"{failed}, with {report.late_error}; {advice}"
+            message = f"rank {report.rank} failed after the timed window, with {report.late_error}"
+            remedy = "if the steps without exchange caused it, set measure.communication_steps: 0"
+            yield Finding("late-error", message, remedy)
         if report.checkpoint_error:
-            yield "no-checkpoint", f"no checkpoint was timed: {report.checkpoint_error}"
+            yield Finding("no-checkpoint", f"no checkpoint was timed: {report.checkpoint_error}")
 
 
 def _host(job: Job, figures: Figures) -> Found:
     """Whether the host, and not the device, sets the pace."""
-    metrics = figures.metrics
+    metrics, first = figures.metrics, figures.reports[0]
     if metrics.queued_s is not None and metrics.forward_s:
-        forward_s = metrics.forward_s / max(
-            1, round(figures.reports[0].batches / figures.reports[0].end)
-        )
+        forward_s = metrics.forward_s / max(1, round(first.batches / first.end))
         starved = metrics.queued_s < min(_QUEUED_SHARE * forward_s, _QUEUED_S)
         if starved and (metrics.gpu_utilization or 0) < _BUSY_GPU:
             found = "the GPU finishes its kernels as fast as the host launches them"
-            advice = "raise the batch or sequence length, or use torch.compile"
-            yield "launch-bound", f"{found}, so this measures the CPU; {advice}"
+            remedy = "raise the batch or sequence length, or use torch.compile"
+            yield Finding("launch-bound", f"{found}, so this measures the CPU", remedy)
     share = (metrics.gc_s or 0) / (metrics.step_time_s or 1)
     if share > _GC_SHARE and share * figures.window_s > _GC_S:
-        yield (
-            "gc",
-            f"Python's garbage collector took {share:.0%} of a step; call gc.freeze() after set-up",
-        )
+        message = f"Python's garbage collector took {share:.0%} of a step"
+        yield Finding("gc", message, "call gc.freeze() after set-up")
+
+
+def _steadiness(job: Job, figures: Figures) -> Found:
+    times = figures.slowest.time_s
+    if not times:
+        return
+    skipped = max(sum(window.report.series.skipped[window.span]) for window in figures.windows)
+    if skipped:
+        message = f"fp16 overflow skipped {skipped} of {len(times)} timed updates"
+        yield Finding("skipped-steps", message)
+    change = drift(times)
+    if change:
+        direction = "slower" if change > 0 else "faster"
+        message = f"steps were {abs(change):.0%} {direction} at the end than at the start"
+        yield Finding("drift", message)
 
 
 def _window(job: Job, figures: Figures) -> Found:
+    """Whether as much was measured as the spec asks for."""
+    if not figures.slowest.time_s or figures.stopped_by == "invalid":
+        return
+    yield from _too_few_steps(job, figures)
+    counts = {len(window.time_s) for window in figures.windows}
+    if len(counts) > 1:
+        yield Finding("uneven", f"the ranks timed between {min(counts)} and {max(counts)} steps")
+    profile = job.measure.profile
+    traced = profile and min(profile.ranks) < len(figures.windows)
+    if traced and not any(report.traces for report in figures.reports):
+        message = "no trace was written: it needs torch, and time and data for more steps"
+        yield Finding("no-trace", message)
+
+
+def _too_few_steps(job: Job, figures: Figures) -> Found:
     times, measure = figures.slowest.time_s, job.measure
-    if not times:
-        return
-    if skipped := max(sum(w.report.series.skipped[w.span]) for w in figures.windows):
-        yield "skipped-steps", f"fp16 overflow skipped {skipped} of {len(times)} timed updates"
-    if change := drift(times):
-        direction = "slower" if change > 0 else "faster"
-        yield "drift", f"steps were {abs(change):.0%} {direction} at the end than at the start"
-    error = relative_error(times)
-    if figures.stopped_by == "invalid":
-        return
+    steps, error = counted(len(times), "timed step"), relative_error(times)
     if not figures.warmed_up:
-        yield (
-            "short",
-            f"the run ended during warm-up; it has only {counted(len(times), 'timed step')}",
-        )
+        yield Finding("short", f"the run ended during warm-up; it has only {steps}")
     elif figures.stopped_by == "end-of-data" and (measure.epochs or measure.steps != "auto"):
         asked = f"{measure.epochs} epochs" if measure.epochs else f"{measure.steps}"
-        yield "short", f"the loop ended after {len(times)} timed steps, not {asked}"
+        yield Finding("short", f"the loop ended after {steps}, not {asked}")
     elif figures.stopped_by in _EARLY_ENDS and (error is None or error > measure.target_error):
-        ended = f"{_EARLY_ENDS[figures.stopped_by]} after {counted(len(times), 'timed step')}"
+        ended = f"{_EARLY_ENDS[figures.stopped_by]} after {steps}"
         known = "unknown" if error is None else f"{error:.1%}"
         target = f"{measure.target_error:.1%}"
-        yield "imprecise", f"{ended}; the step time's error is {known}, and the target {target}"
-    if len(counts := {len(window.time_s) for window in figures.windows}) > 1:
-        yield "uneven", f"the ranks timed between {min(counts)} and {max(counts)} steps"
-    traced = measure.profile and min(measure.profile.ranks) < len(figures.windows)
-    if traced and not any(report.traces for report in figures.reports):
-        yield "no-trace", "no trace was written: it needs torch, and time and data for more steps"
+        message = f"{ended}; the step time's error is {known}, and the target {target}"
+        yield Finding("imprecise", message)
 
 
 def _pairs(reports: Sequence[RankReport], key: Key) -> list[tuple[str, str]]:

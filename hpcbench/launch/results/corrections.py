@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from hpcbench.findings import Finding
-from hpcbench.probe.facts import EngineNotes, RankReport
+from hpcbench.probe.facts import Notes, RankReport
 from hpcbench.probe.timeline import PAUSES
 from hpcbench.store.job import Job
 from hpcbench.text import counted
@@ -13,7 +13,7 @@ _UNEVEN_PAUSE = 0.1
 """As a share of a step."""
 
 
-def correct(job: Job, reports: Sequence[RankReport], notes: EngineNotes) -> None:
+def correct(job: Job, reports: Sequence[RankReport], notes: Notes) -> None:
     """Change the reports in place, and say in the notes what a reader should know."""
     if not all(report.end for report in reports):
         return
@@ -73,9 +73,7 @@ def _distrust_steps_that_exchanged(reports: Sequence[RankReport]) -> None:
         )
 
 
-def _check_samples_against_batches(
-    job: Job, reports: Sequence[RankReport], notes: EngineNotes
-) -> None:
+def _check_samples_against_batches(job: Job, reports: Sequence[RankReport], notes: Notes) -> None:
     """Scripts pass `step` one of several micro-batches, all ranks' samples, or a dict's length."""
     first = reports[0]
     batches, given = round(first.batches / first.end), usual_samples(first)

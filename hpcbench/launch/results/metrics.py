@@ -9,10 +9,9 @@ from statistics import fmean, median, quantiles
 
 from hpcbench.launch.results.corrections import usual_samples
 from hpcbench.launch.results.peaks import peak_flops_per_s
-from hpcbench.probe.facts import EngineNotes, RankReport, RankWindow
+from hpcbench.probe.facts import Notes, RankReport, RankWindow, total, usable_warmup
 from hpcbench.probe.sensors.nvml import usage
 from hpcbench.probe.step_statistics import relative_error
-from hpcbench.probe.stopping import warmup_of
 from hpcbench.probe.timeline import PAUSES
 from hpcbench.spec.measure import Measure
 from hpcbench.store.result import Metrics, Observed, Rank, Steps, Straggler
@@ -23,16 +22,10 @@ _STRAGGLER_SHARE = 0.05
 class Figures:
     """A run's figures, over the timed window of all ranks."""
 
-    def __init__(self, reports: Sequence[RankReport], measure: Measure, notes: EngineNotes) -> None:
+    def __init__(self, reports: Sequence[RankReport], measure: Measure, notes: Notes) -> None:
         self.reports, self.measure, self.notes = reports, measure, notes
-        longest = max(reports, key=lambda report: report.end)
-        wanted = longest.warmup
-        if wanted is None:
-            wanted = warmup_of(measure, longest.series.time_s[: longest.end], longest.floor)
-        shortest = min(report.end for report in reports)
-        self.warmed_up = wanted < shortest
-        self.warmup = wanted if self.warmed_up else shortest // 2
-        self.stopped_by = longest.stopped_by
+        self.warmup, self.warmed_up = usable_warmup(reports, measure.warmup_steps)
+        self.stopped_by = max(reports, key=lambda report: report.end).stopped_by
         self.windows = [RankWindow(report, slice(self.warmup, report.end)) for report in reports]
         self.slowest = max(self.windows, key=lambda window: sum(window.time_s))
         self.window_s = sum(self.slowest.time_s)
@@ -50,16 +43,7 @@ class Figures:
             dtype=reports[0].dtype,
             device_name=reports[0].device_name,
             hosts=list(dict.fromkeys(report.host for report in reports)),
-            ranks=[
-                Rank(
-                    **{name: value for name, value in window.report if name in Rank.model_fields},
-                    cores=len(window.report.physical_cores) or None,
-                    step_time_s=fmean(window.time_s) if window.time_s else None,
-                    data_wait_s=window.mean("wait"),
-                    compute_s=self._compute_s(window),
-                )
-                for window in self.windows
-            ],
+            ranks=[self._rank(window) for window in self.windows],
             parallel=self.notes.parallel,
             global_batch=self.global_batch(),
             cores_per_gpu=cores / ranks or None,
@@ -72,8 +56,25 @@ class Figures:
             taken_as=self.notes.taken_as,
         )
 
+    def _rank(self, window: RankWindow) -> Rank:
+        report = window.report
+        return Rank(
+            rank=report.rank,
+            host=report.host,
+            device_id=report.device_id,
+            affinity=report.affinity,
+            cores=len(report.physical_cores) or None,
+            threads=report.threads,
+            loader_workers=report.loader_workers,
+            step_time_s=fmean(window.time_s) if window.time_s else None,
+            data_wait_s=window.mean("wait"),
+            compute_s=self._compute_s(window),
+            weights_checksum=report.weights_checksum,
+            data_checksum=report.data_checksum,
+        )
+
     def global_batch(self) -> float | None:
-        return _total(map(usual_samples, self.reports))
+        return total(map(usual_samples, self.reports))
 
     def left_out_s(self) -> dict[str, float]:
         """Each kind of pause up to the window's end, on the rank where it was longest."""
@@ -103,58 +104,86 @@ class Figures:
     def metrics(self) -> Metrics:
         if not self.window_s:
             return Metrics()
-        slowest, reports = self.slowest, self.reports
-        step_s = fmean(slowest.time_s)
-        samples = _total(count for window in self.windows for count in window.samples)
-        tokens = _total(count for w in self.windows for count in w.report.series.tokens[w.span])
-        wait_s, comm_s = self._mean("wait"), self._comm_s(step_s)
-        comm_error_s = self._comm_error_s(step_s)
-        flops = self.notes.flops_per_sample
+        step_s = fmean(self.slowest.time_s)
+        parts = [
+            self._work(),
+            self._step_parts(step_s),
+            self._communication(step_s),
+            self._gpu_use(),
+            self._one_time_costs(step_s),
+        ]
+        figures = {}
+        for part in parts:
+            figures.update(part.model_dump(exclude_unset=True))
+        return Metrics(**figures)
+
+    def _work(self) -> Metrics:
+        samples = total(count for window in self.windows for count in window.samples)
+        tokens = total(count for window in self.windows for count in window.tokens)
+        flops, peak = self.notes.flops_per_sample, self._peak()
         flops_per_s = flops * samples / self.window_s if flops and samples else None
-        peak = self._peak()
-        gpus = [usage(w.report.gpu_samples, self.window_s) for w in self.windows]
-        whole_s = max(sum(report.series.time_s[: report.end]) for report in reports)
-        network = reports[0].communication
-        alone_s = _total(exchange.alone_s for exchange in network.exchanges) or None
-        warmup_s = sum(slowest.report.series.time_s[: self.warmup])
         return Metrics(
-            samples_per_s=_over(samples, self.window_s),
-            tokens_per_s=_over(tokens, self.window_s),
-            data_wait_share=_over(wait_s, step_s),
-            comm_share=_over(comm_s, step_s),
-            comm_share_error=_over(comm_error_s, step_s),
-            mfu=_over(flops_per_s, peak * len(reports)) if peak else None,
-            step_time_s=step_s,
-            step_time_error=relative_error(slowest.time_s),
             window_s=self.window_s,
             samples=None if samples is None else round(samples),
             tokens=None if tokens is None else round(tokens),
-            loader_startup_s=_largest(report.series.first_wait_s for report in reports),
-            loader_batch_s=_largest(report.loader_batch_s for report in reports),
-            data_wait_s=wait_s,
-            forward_s=self._mean("forward"),
-            backward_s=self._mean("backward"),
-            optimizer_s=self._mean("optimizer"),
-            comm_s=comm_s,
-            allreduce_bytes_per_s=network.all_ranks.bytes_per_s,
-            allreduce_latency_s=network.all_ranks.latency_s,
-            node_allreduce_bytes_per_s=network.one_node.bytes_per_s,
-            node_allreduce_latency_s=network.one_node.latency_s,
-            gradient_bytes=self.notes.gradient_bytes,
-            exchange_alone_s=alone_s,
-            overlap_share=_overlap(comm_s, comm_error_s, alone_s),
-            queued_s=slowest.queued_s(),
-            gc_s=max(window.gc_s() for window in self.windows),
-            warmup_overhead_s=max(0, warmup_s - self.warmup * step_s) if self.warmup else None,
+            samples_per_s=_over(samples, self.window_s),
+            tokens_per_s=_over(tokens, self.window_s),
             flops_per_sample=flops,
             flops_per_s=flops_per_s,
             peak_flops_per_s=peak,
-            gpu_utilization=_over(_total(gpu.utilization for gpu in gpus), len(gpus)),
-            energy_j=_total(gpu.energy_j for gpu in gpus),
-            startup_s=_largest(report.startup_s for report in reports),
-            compile_s=_largest(report.compile_s for report in reports),
-            time_to_solution_s=whole_s if self.stopped_by == "epochs" else None,
+            mfu=_over(flops_per_s, peak * len(self.reports)) if peak else None,
+        )
+
+    def _step_parts(self, step_s: float) -> Metrics:
+        wait_s = self._mean("wait")
+        return Metrics(
+            step_time_s=step_s,
+            step_time_error=relative_error(self.slowest.time_s),
+            data_wait_s=wait_s,
+            data_wait_share=_over(wait_s, step_s),
+            loader_batch_s=_largest(report.loader_batch_s for report in self.reports),
+            forward_s=self._mean("forward"),
+            backward_s=self._mean("backward"),
+            optimizer_s=self._mean("optimizer"),
+            gc_s=max(window.gc_s() for window in self.windows),
             latency_s=self._latency(),
+        )
+
+    def _communication(self, step_s: float) -> Metrics:
+        comm_s, error_s = self._comm_s(step_s), self._comm_error_s(step_s)
+        found = self.reports[0].communication
+        alone_s = total(exchange.alone_s for exchange in found.exchanges) or None
+        return Metrics(
+            comm_s=comm_s,
+            comm_share=_over(comm_s, step_s),
+            comm_share_error=_over(error_s, step_s),
+            allreduce_bytes_per_s=found.all_ranks.bytes_per_s,
+            allreduce_latency_s=found.all_ranks.latency_s,
+            node_allreduce_bytes_per_s=found.one_node.bytes_per_s,
+            node_allreduce_latency_s=found.one_node.latency_s,
+            gradient_bytes=self.notes.gradient_bytes,
+            exchange_alone_s=alone_s,
+            overlap_share=_overlap(comm_s, error_s, alone_s),
+        )
+
+    def _gpu_use(self) -> Metrics:
+        gpus = [usage(report.gpu_samples, self.window_s) for report in self.reports]
+        return Metrics(
+            gpu_utilization=_over(total(gpu.utilization for gpu in gpus), len(gpus)),
+            energy_j=total(gpu.energy_j for gpu in gpus),
+            queued_s=self.slowest.queued_s(),
+        )
+
+    def _one_time_costs(self, step_s: float) -> Metrics:
+        reports = self.reports
+        warmup_s = sum(self.slowest.report.series.time_s[: self.warmup])
+        whole_s = max(sum(report.series.time_s[: report.end]) for report in reports)
+        return Metrics(
+            startup_s=_largest(report.startup_s for report in reports),
+            loader_startup_s=_largest(report.series.first_wait_s for report in reports),
+            compile_s=_largest(report.compile_s for report in reports),
+            warmup_overhead_s=max(0, warmup_s - self.warmup * step_s) if self.warmup else None,
+            time_to_solution_s=whole_s if self.stopped_by == "epochs" else None,
         )
 
     def straggler(self) -> Straggler | None:
@@ -262,12 +291,6 @@ def cores_of(node: Sequence[RankReport]) -> tuple[int, int, int]:
     """The physical cores and the hardware threads that a node's ranks could use, and the ranks."""
     cores = {core for report in node for core in report.physical_cores}
     return len(cores), len({cpu for report in node for cpu in report.affinity}), len(node)
-
-
-def _total(values: Iterable[float | None]) -> float | None:
-    """The sum, if every part is known."""
-    parts = list(values)
-    return None if None in parts else sum(filter(None, parts))
 
 
 def _largest(values: Iterable[float | None]) -> float | None:

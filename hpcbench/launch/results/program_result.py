@@ -1,13 +1,12 @@
-"""The result of a program that has no Recorder: its wall time, or the figures that it printed."""
+"""The result of a program that is timed as a whole: its wall time, or figures that it printed."""
 
 import math
 import os
 import platform
 import re
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpcbench import __version__
 from hpcbench.errors import HpcbenchError
@@ -34,31 +33,37 @@ _PRINTED_SIZES = {
 """Where the presets' programs state the work in a step."""
 
 
-def program_result(job: Job, folder: Path, hosts: Sequence[str], job_id: str | None) -> Result:
+class Timed(NamedTuple):
+    """The parts of a result that depend on how the program was timed."""
+
+    metrics: Metrics
+    steps: Steps
+    warnings: list[Finding]
+
+
+def program_result(job: Job, folder: Path, hosts: Sequence[str]) -> Result:
     """The result of a program that exited with 0. Raises if its figure cannot be read."""
     ends = sorted(node_ends(folder), key=lambda end: end.node)
     network, warnings = assess_network(job, [end.network for end in ends])
     if job.workload.output:
-        measured = printed_measurement(job, job.workload.output, list(node_logs(folder).values()))
+        timed = printed_measurement(job, job.workload.output, list(node_logs(folder).values()))
     else:
-        wall_s = max(end.elapsed_s for end in ends)
-        measured = {"metrics": Metrics(program_time_s=wall_s)}
+        timed = Timed(Metrics(program_time_s=max(end.elapsed_s for end in ends)), Steps(), [])
     return Result(
         format=FORMAT,
         timing="output" if job.workload.output else "wall",
         asked=Asked.of(job),
         observed=Observed(nodes=len(hosts), hosts=list(hosts), network=network),
-        warnings=[*warnings, *measured.pop("warnings", ())],
+        metrics=timed.metrics,
+        steps=timed.steps,
+        warnings=[*warnings, *timed.warnings],
         versions={"hpcbench": __version__},
         hardware={"machine": platform.machine(), "node_cpus": os.cpu_count()},
-        job_id=job_id,
-        finished=datetime.now(UTC).isoformat(timespec="seconds"),
-        **measured,
     )
 
 
-def printed_measurement(job: Job, output: Output, logs: Sequence[Path]) -> dict[str, Any]:
-    """A result's `metrics`, `steps` and `warnings`, from the first log that holds the figure."""
+def printed_measurement(job: Job, output: Output, logs: Sequence[Path]) -> Timed:
+    """From the first log that holds the figure."""
     import numpy as np  # a tenth of a second, which other jobs need not pay
 
     figures = next((found for log in logs if (found := read_figures(log, output)).values), None)
@@ -83,31 +88,38 @@ def printed_measurement(job: Job, output: Output, logs: Sequence[Path]) -> dict[
             "compare only runs with the same grad_accum"
         )
     steps = Steps()
-    is_step = output.work == "steps" or (is_time and output.use != "last")
-    if is_step and output.use != "last":
+    if _is_step_figure(output) and output.use != "last":
         warm_up = np.nan_to_num(costs[:skipped][:_MOST_STEPS_KEPT])
         steps = Steps(time_s=kept[-_MOST_STEPS_KEPT:].tolist(), warmup_time_s=warm_up.tolist())
+    metrics = _printed_metrics(job, output, cost, {"samples": samples, "tokens": tokens})
+    return Timed(metrics, steps, [Finding("printed-figure", text) for text in warnings])
+
+
+def _is_step_figure(output: Output) -> bool:
+    """Whether each match is the time of a step, or steps a second."""
+    return output.work == "steps" or (output.kind == "time" and output.use != "last")
+
+
+def _printed_metrics(
+    job: Job, output: Output, cost: float, in_a_step: dict[str, int | None]
+) -> Metrics:
+    """`cost` is the seconds for a step, or for a unit of the printed work."""
     rate = (job.run.gpus if output.per == "device" else 1) / cost
     rate = float(f"{rate:.12g}")  # as printed, without the noise of two divisions
-    units_in_step = {"samples": samples, "tokens": tokens}
-    per_step = 1 if is_step else units_in_step.get(output.work or "")
-    rates = {
-        unit: rate
-        if unit == output.work
-        else rate * count / per_step
-        if count and per_step
-        else None
-        for unit, count in units_in_step.items()
-    }
-    metrics = Metrics(
-        program_time_s=cost if is_time else None,
-        program_rate=None if is_time else rate,
-        step_time_s=cost if is_step else None,
-        samples_per_s=rates["samples"],
-        tokens_per_s=rates["tokens"],
+    printed_in_a_step = 1 if _is_step_figure(output) else in_a_step.get(output.work or "")
+    rates = {}
+    for unit, count in in_a_step.items():
+        if unit == output.work:
+            rates[unit] = rate
+        elif count and printed_in_a_step:
+            rates[unit] = rate * count / printed_in_a_step
+    return Metrics(
+        program_time_s=cost if output.kind == "time" else None,
+        program_rate=None if output.kind == "time" else rate,
+        step_time_s=cost if _is_step_figure(output) else None,
+        samples_per_s=rates.get("samples"),
+        tokens_per_s=rates.get("tokens"),
     )
-    findings = [Finding(check="printed-figure", message=text) for text in warnings]
-    return {"metrics": metrics, "steps": steps, "warnings": findings}
 
 
 def _skipped(costs: Any, output: Output) -> int:
@@ -161,13 +173,11 @@ def _step_size(job: Job, output: Output, logs: Sequence[Path]) -> tuple[int | No
 
     A default that the program is not given says nothing about the program.
     """
-    workload, batch = job.workload, job.batch
-    words = " ".join((*(workload.command or ()), *workload.args))
     sizes: dict[str, int] = {}
-    if batch != type(batch)() or re.search(r"\{(micro|global)_batch\}", words):
+    if job.states_batch:
         sizes["samples"] = job.run.global_batch
-    if workload.seq_len != type(workload).model_fields["seq_len"].default or "{seq_len}" in words:
-        sizes["seq_len"] = workload.seq_len
+    if job.states("workload.seq_len") or "{seq_len}" in job.workload.command_line:
+        sizes["seq_len"] = job.workload.seq_len
     for (preset, name), pattern in _PRINTED_SIZES.items():
         for log in logs if preset == output.preset else ():
             if printed := re.findall(pattern, read_ends(log)):

@@ -1,7 +1,7 @@
 """Building the result of a finished measurement, and its summary for the terminal."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from dataclasses import asdict
 from statistics import median, median_high
 
 from hpcbench.files import FORMAT
@@ -9,15 +9,15 @@ from hpcbench.launch.results import checks
 from hpcbench.launch.results.metrics import Figures
 from hpcbench.launch.results.network_use import assess_network
 from hpcbench.probe.facts import RankReport
-from hpcbench.probe.sensors import environment, host, memory
-from hpcbench.probe.sensors.devices import Device
+from hpcbench.probe.records import Checkpoint, StageMemory
 from hpcbench.probe.sensors.nvml import ENERGY_SPAN_S
+from hpcbench.probe.summary import NO_STEP, margin, speed_lines
 from hpcbench.store.job import Job
-from hpcbench.store.result import Asked, Checkpoint, Metrics, Result
+from hpcbench.store.result import Asked, Metrics, Result
 from hpcbench.text import counted, short_number
 
 
-def build(job: Job, figures: Figures, device: Device | None) -> Result:
+def build(job: Job, figures: Figures) -> Result:
     reports, notes, metrics = figures.reports, figures.notes, figures.metrics
     driver = {"driver": reports[0].driver} if reports[0].driver else {}
     size, rate, _ = reports[0].communication.all_ranks
@@ -32,7 +32,7 @@ def build(job: Job, figures: Figures, device: Device | None) -> Result:
         invalid=checks.invalid(job, figures),
         warnings=[*slow_network, *checks.warnings(job, figures)],
         straggler=figures.straggler(),
-        memory=memory.worst([report.memory for report in reports]),
+        memory=_worst_memory(reports),
         exchanges=reports[0].communication.exchanges,
         checkpoint=_measured_checkpoint(reports) or _script_checkpoint(reports),
         left_out_s=figures.left_out_s(),
@@ -45,56 +45,62 @@ def build(job: Job, figures: Figures, device: Device | None) -> Result:
         evaluation=notes.evaluation,
         operators=next((report.operators for report in reports if report.operators), []),
         traces=[name for report in reports for name in report.traces],
-        versions=environment.versions(device) | driver,
-        hardware=environment.hardware(device),
-        job_id=host.slurm_job_id(),
-        finished=datetime.now(UTC).isoformat(timespec="seconds"),
+        versions=notes.versions | driver,
+        hardware=notes.hardware,
     )
 
 
-def summary(figures: Figures, ranks: int) -> list[str]:
-    """The main figures, saying so if they cover fewer than all `ranks`."""
-    metrics = figures.metrics
-    if metrics.step_time_s is None:
-        return ["no step was timed; with the Recorder, call step() after each optimizer step"]
-    steps = (
-        f"{counted(len(figures.slowest.time_s), 'step')} of {metrics.step_time_s * 1000:,.2f} ms"
-    )
-    lines = [f"{steps}{_margin(metrics.step_time_error)}, after {figures.warmup:,} of warm-up"]
-    rates = [] if metrics.samples_per_s is None else [f"{metrics.samples_per_s:,.1f} samples/s"]
-    rates += [] if metrics.tokens_per_s is None else [f"{metrics.tokens_per_s:,.0f} tokens/s"]
-    if rates:
-        whose = "" if len(figures.windows) == ranks else f" on this rank, one of {ranks}"
-        lines.append(", ".join(rates) + whose)
-    if metrics.data_wait_share is not None:
-        lines.append(f"waiting for data: {metrics.data_wait_share:.1%} of a step")
-    if metrics.comm_share is not None:
-        share = f"{metrics.comm_share:.1%}{_margin(metrics.comm_share_error)}"
-        lines.append(f"communication: {share} of a step")
-    return lines if metrics.mfu is None else [*lines, f"MFU: {metrics.mfu:.1%}"]
-
-
-def describe(result: Result, figures: Figures) -> list[str]:
-    """What a job prints when it has its result."""
+def describe(result: Result) -> list[str]:
+    """What a job's log says of its result."""
     lines = [f"taken as the {what}: {found}" for what, found in result.observed.taken_as.items()]
-    invalid = [f"invalid: {finding.message}" for finding in result.invalid]
-    lines += invalid or summary(figures, len(figures.reports))
-    if figures.window_s and not invalid and figures.stopped_by != "epochs":
-        span = f"{short_number(figures.window_s)} s"
-        lines.append(f"the window was {span}: a stall that comes less often may be in no figure")
-    pauses = (f"{name} {short_number(seconds)} s" for name, seconds in result.left_out_s.items())
-    if max(result.left_out_s.values(), default=0) > 0.01 * figures.window_s:
+    if result.invalid:
+        lines += [f"invalid: {finding}" for finding in result.invalid]
+    else:
+        lines += _main_figures(result)
+    if max(result.left_out_s.values(), default=0) > 0.01 * (result.metrics.window_s or 0):
+        pauses = [f"{name} {short_number(spent)} s" for name, spent in result.left_out_s.items()]
         lines.append(f"left out of the steps: {', '.join(pauses)}")
-    if saved := result.checkpoint:
+    saved = result.checkpoint
+    if saved:
         size = f"{short_number(saved.bytes / 1e6)} MB in {counted(saved.files, 'file')}"
         loaded = "" if saved.load_s is None else f", loaded in {short_number(saved.load_s)} s"
         lines.append(f"checkpoint: {size}, saved in {short_number(saved.save_s)} s{loaded}")
     lines += [f"{key} is unknown: {reason}" for key, reason in result.unknown.items()]
-    return lines + [f"warning: {finding.message}" for finding in result.warnings]
+    return lines + [f"warning: {finding}" for finding in result.warnings]
 
 
-def _margin(error: float | None) -> str:
-    return "" if error is None else f" +/- {error:.1%}"
+def _main_figures(result: Result) -> list[str]:
+    metrics = result.metrics
+    if not metrics.window_s:
+        return [NO_STEP]
+    lines = speed_lines(
+        result.steps.time_s,
+        len(result.steps.warmup_time_s),
+        samples_per_s=metrics.samples_per_s,
+        tokens_per_s=metrics.tokens_per_s,
+        data_wait_share=metrics.data_wait_share,
+    )
+    if metrics.comm_share is not None:
+        share = f"{metrics.comm_share:.1%}{margin(metrics.comm_share_error)}"
+        lines.append(f"communication: {share} of a step")
+    if metrics.mfu is not None:
+        lines.append(f"MFU: {metrics.mfu:.1%}")
+    if result.steps.stopped_by != "epochs":
+        span = short_number(metrics.window_s)
+        lines.append(f"measured for {span} s; rarer stalls are not included")
+    return lines
+
+
+def _worst_memory(reports: Sequence[RankReport]) -> dict[str, StageMemory]:
+    """For each stage and figure, the largest of any rank."""
+    stages: dict[str, dict[str, int]] = {}
+    for report in reports:
+        for stage, memory in report.memory.items():
+            largest = stages.setdefault(stage, {})
+            for name, value in asdict(memory).items():
+                if value is not None:
+                    largest[name] = max(value, largest.get(name, value))
+    return {stage: StageMemory(**largest) for stage, largest in stages.items()}
 
 
 def _unknown(figures: Figures, metrics: Metrics) -> dict[str, str]:
@@ -121,7 +127,9 @@ def _unknown(figures: Figures, metrics: Metrics) -> dict[str, str]:
             if metrics.flops_per_s
             else "the FLOPs were not counted; give the Recorder flops_per_sample"
         )
-        if reports[0].gpu_samples and figures.window_s < ENERGY_SPAN_S + 1:
+        if not reports[0].gpu_samples:
+            reasons["energy_j"] = "NVML gave no reading of this GPU"
+        elif figures.window_s < ENERGY_SPAN_S + 1:
             reasons["energy_j"] = f"NVML's counter needs a window of over {ENERGY_SPAN_S} s"
     return {key: reason for key, reason in reasons.items() if getattr(metrics, key) is None}
 

@@ -1,5 +1,7 @@
 """The modules and compiled functions that a script calls itself, and how regularly it does."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
@@ -7,7 +9,7 @@ from weakref import WeakSet
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hpcbench.probe.attach.model_search import optimized_weights
+from hpcbench.probe.sensors.model_search import optimized_weights
 
 
 @dataclass(eq=False)

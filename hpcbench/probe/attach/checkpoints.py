@@ -1,5 +1,7 @@
 """The checkpoints that a script writes: their time, which is left out of steps, and their files."""
 
+from __future__ import annotations
+
 import inspect
 import os
 import threading
@@ -7,11 +9,12 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hpcbench.probe.attach.loop import LoopWatcher
+if TYPE_CHECKING:
+    from hpcbench.probe.attach.loop import LoopWatcher
 
 _CLOCK_SLACK_S = 2.0
 """File systems stamp files coarsely, and by another machine's clock."""
@@ -80,7 +83,7 @@ def _destination(
     with suppress(TypeError, ValueError, KeyError):
         given = inspect.signature(saver).bind(*args, **kwargs).arguments
         place = given.get(argument or "") or getattr(given.get("storage_writer"), "path", None)
-        place = place if isinstance(place, str | os.PathLike) else getattr(place, "name", None)
+        place = place if isinstance(place, (str, os.PathLike)) else getattr(place, "name", None)
         return Path(place).absolute()  # type: ignore[arg-type]
     return None
 

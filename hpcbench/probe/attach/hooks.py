@@ -6,18 +6,18 @@ During the first steps and during validation it is set on the class, except insi
 timed steps it is set only on the modules that the script itself was seen to call.
 """
 
-import os
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import wraps
 from types import MethodType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakSet
 
 import torch
 from torch._compile import _disable_dynamo as never_compiled
-from torch.compiler import is_compiling
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
@@ -28,9 +28,15 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hpcbench.probe.attach import libraries
 from hpcbench.probe.attach.checkpoints import SaveWatcher
-from hpcbench.probe.attach.counting import LoaderPass
-from hpcbench.probe.attach.loop import LoopWatcher
-from hpcbench.store.job import Job
+from hpcbench.probe.sensors.batches import LoaderPass
+from hpcbench.probe.settings import Settings
+
+if TYPE_CHECKING:
+    from hpcbench.probe.attach.loop import LoopWatcher
+
+# These two moved in torch 2.3.
+is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+_GradScaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 
 _CALL = "_compiled_call_impl"
 _BACKWARDS_WITHOUT_OPTIMIZER = 100
@@ -41,11 +47,11 @@ class TorchHooks:
     """Installed when torch is imported. The loop is watched from the first optimizer on."""
 
     def __init__(
-        self, job: Job, stop: Callable[[], None], no_step: Callable[[str], Exception]
+        self, settings: Settings, stop: Callable[[], None], no_step: Callable[[str], None]
     ) -> None:
         self.loop: LoopWatcher | None = None
         self.on_next_update: Callable[[], NoReturn] | None = None
-        self._job, self._stop, self._no_step = job, stop, no_step
+        self._settings, self._stop, self._no_step = settings, stop, no_step
         self._undo = ExitStack()
         self._thread: int | None = threading.get_ident()
         self._ignoring = self._compiled = self._watching_class = self._may_validate = False
@@ -65,7 +71,12 @@ class TorchHooks:
         self._hook_loaders()
         libraries.hook_savers(self, torch.serialization)
         self.patch(torch, "save", lambda _: torch.serialization.save)
-        os.register_at_fork(after_in_child=self.ignore_events)
+
+    def _new_loop(self) -> LoopWatcher:
+        # Imported only now, so that a process which uses torch but never trains need not pay.
+        from hpcbench.probe.attach.loop import LoopWatcher
+
+        return LoopWatcher(self._settings, self._stop)
 
     def ignore_events(self) -> None:
         self._ignoring = True
@@ -121,7 +132,7 @@ class TorchHooks:
                 self._compiled = True
                 if self.loop:
                     self.loop.compiled = True
-                if isinstance(compiled, Module | type):
+                if isinstance(compiled, (Module, type)):
                     return compiled
                 owner = getattr(model, "__self__", None)
                 callee = owner if isinstance(owner, Module) else compiled
@@ -197,7 +208,7 @@ class TorchHooks:
     # Backward passes and updates
 
     def _hook_backward(self) -> None:
-        # `backward` and `grad` both come here, however the script imported them.
+        # `backward` and `grad` both come to the engine, however the script imported them.
         def wrap(engine: Any) -> Any:
             def watched_engine(*args: Any, **kwargs: Any) -> Any:
                 if self._ignoring or self._in_backward or threading.get_ident() != self._thread:
@@ -205,7 +216,7 @@ class TorchHooks:
                 loop = self.loop
                 if kwargs.get("accumulate_grad"):
                     self._count_backward()
-                    if loop:
+                    if loop and not self._ignoring:
                         loop.before_backward()
                         self._may_validate = False
                         self._watch_class(loop.searching)
@@ -217,9 +228,14 @@ class TorchHooks:
                     return self._backward(loop, engine, args, kwargs)
                 return engine(*args, **kwargs)
 
-            return never_compiled(wraps(engine)(watched_engine))
+            return never_compiled(watched_engine)
 
-        self.patch(torch.autograd, "_engine_run_backward", wrap)
+        variable: Any = torch.autograd.Variable
+        original = variable._execution_engine
+        # The engine's own methods cannot be replaced. All of its instances are the one engine.
+        members = {"run_backward": staticmethod(wrap(original.run_backward))}
+        variable._execution_engine = type("WatchedEngine", (type(original),), members)()
+        self._undo.callback(setattr, variable, "_execution_engine", original)
 
     def _backward(self, loop: LoopWatcher, engine: Any, args: Any, kwargs: Any) -> Any:
         self._inside += 1
@@ -243,16 +259,16 @@ class TorchHooks:
         if self.loop and self.loop.steps != self._steps_then:
             self._backwards, self._steps_then = 0, self.loop.steps
         self._backwards += 1
-        most = max(_BACKWARDS_WITHOUT_STEP, 2 * self._job.run.grad_accum)
+        most = max(_BACKWARDS_WITHOUT_STEP, 2 * self._settings.grad_accum)
         if self._backwards > (most if self.loop else _BACKWARDS_WITHOUT_OPTIMIZER):
-            raise self._no_step(f"{self._backwards - 1:,} backward passes led to no update")
+            self._no_step(f"{self._backwards - 1:,} backward passes led to no update")
 
     def _hook_optimizers(self) -> None:
         def wrap_init(init: Any) -> Any:
             def init_and_watch(optimizer: Any, *args: Any, **kwargs: Any) -> None:
                 init(optimizer, *args, **kwargs)
                 if not self._ignoring and threading.get_ident() == self._thread:
-                    self.loop = self.loop or LoopWatcher(self._job, self._stop)
+                    self.loop = self.loop or self._new_loop()
                     self.loop.compiled = self._compiled
                     self.loop.optimizer_made(optimizer)
                     self._watch_class(self.loop.searching)
@@ -287,7 +303,7 @@ class TorchHooks:
             return watched_step
 
         self.patch(torch.optim.Optimizer, "__init__", wrap_init)
-        self.patch(torch.amp.GradScaler, "step", wrap_scaler)
+        self.patch(_GradScaler, "step", wrap_scaler)
         self._undo.callback(register_optimizer_step_pre_hook(before).remove)
         self._undo.callback(register_optimizer_step_post_hook(after).remove)
 

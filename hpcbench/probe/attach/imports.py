@@ -1,9 +1,9 @@
 """Calling a function as soon as a module has been imported, without importing it."""
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from importlib.abc import Loader, MetaPathFinder
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -11,35 +11,32 @@ from typing import Any
 OnImport = Callable[[Any], None]
 
 
-@contextmanager
-def on_import(callbacks: Mapping[str, OnImport]) -> Iterator[None]:
+def on_import(callbacks: Mapping[str, OnImport]) -> None:
     """Pass each named module to its callback, before the importer can take names from it."""
     for name, callback in callbacks.items():
         if name in sys.modules:
             callback(sys.modules[name])
-    finder = _Finder(callbacks)
+    finder: Any = _Finder(callbacks)
     sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
 
 
-class _Finder(MetaPathFinder):
+class _Finder:
     def __init__(self, callbacks: Mapping[str, OnImport]) -> None:
         self._callbacks = callbacks
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in self._callbacks:
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if spec := finder.find_spec(name, path, target):
+        finders: list[Any] = sys.meta_path
+        for finder in finders[finders.index(self) + 1 :]:
+            spec: Any = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
+            if spec:
                 spec.loader = spec.loader and _Loader(spec, self._callbacks[name])
                 return spec
         return None
 
 
-class _Loader(Loader):
+class _Loader:
     def __init__(self, spec: ModuleSpec, callback: OnImport) -> None:
         self._loader: Any = spec.loader
         self._spec, self._callback = spec, callback

@@ -1,5 +1,7 @@
 """What Accelerate, Trainer, Lightning and checkpoint writers do that torch's hooks cannot see."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -29,10 +31,10 @@ Without such an argument, the files are those of the other savers that it calls.
 """
 
 
-def hook_installers(hooks: Callable[[], "TorchHooks | None"]) -> dict[str, Callable[[Any], None]]:
+def hook_installers(hooks: Callable[[], TorchHooks | None]) -> dict[str, Callable[[Any], None]]:
     """By module name, what to do once it is imported. `hooks` gives None until torch is."""
 
-    def install(hook: Callable[["TorchHooks", Any], None], module: Any) -> None:
+    def install(hook: Callable[[TorchHooks, Any], None], module: Any) -> None:
         if torch_hooks := hooks():
             hook(torch_hooks, module)
 
@@ -42,7 +44,7 @@ def hook_installers(hooks: Callable[[], "TorchHooks | None"]) -> dict[str, Calla
     return {name: partial(install, hook) for name, hook in installers.items()}
 
 
-def hook_savers(hooks: "TorchHooks", module: Any) -> None:
+def hook_savers(hooks: TorchHooks, module: Any) -> None:
     for name, argument in SAVERS[module.__name__].items():
         holder, _, function = name.rpartition(".")
         owner = getattr(module, holder, None) if holder else module
@@ -50,12 +52,12 @@ def hook_savers(hooks: "TorchHooks", module: Any) -> None:
             hooks.watch_saver(owner, function, argument)
 
 
-def _hook_accelerate(hooks: "TorchHooks", module: Any) -> None:
+def _hook_accelerate(hooks: TorchHooks, module: Any) -> None:
     """Its loaders fetch one batch ahead, and may fetch for all ranks: time what they yield."""
     hooks.watch_loader_wrapper(module.DataLoaderShard)
     hooks.watch_loader_wrapper(module.DataLoaderDispatcher)
 
 
-def _hook_lightning(hooks: "TorchHooks", module: Any) -> None:
+def _hook_lightning(hooks: TorchHooks, module: Any) -> None:
     """A LightningModule is not called; `training_step` is its forward pass."""
     hooks.watch_model_method(module.Strategy, "training_step", "model")

@@ -5,20 +5,21 @@ booked when the second comes, so a lap can still be relabelled: a batch is known
 data only when the model is called on it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from hpcbench.errors import HpcbenchError
-from hpcbench.probe.attach import model_search
 from hpcbench.probe.attach.callees import Callee, Callees
-from hpcbench.probe.attach.counting import LoaderPass, StepCounter, named_tensors
-from hpcbench.probe.attach.step_flops import RunFlops, StepFlops
 from hpcbench.probe.measurement import Measurement
+from hpcbench.probe.sensors import model_search
+from hpcbench.probe.sensors.batches import LoaderPass, named_tensors
+from hpcbench.probe.settings import Settings
 from hpcbench.probe.stopping import MIN_WARMUP
 from hpcbench.probe.timeline import Lap
-from hpcbench.store.job import Job
 
 _KEPT_BATCHES = 8
 
@@ -26,17 +27,16 @@ _KEPT_BATCHES = 8
 class LoopWatcher:
     """Its methods are the events of a loop. `hooks` reports only those that the script causes."""
 
-    def __init__(self, job: Job, stop: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, stop: Callable[[], None]) -> None:
         self.steps = 0
         self.paused = False
         self.searching = True
         """Whether it still needs to see every module that the script calls."""
         self.compiled = False
-        warmup = job.measure.warmup_steps
-        self.flops = RunFlops(MIN_WARMUP if warmup == "auto" else min(warmup, MIN_WARMUP))
         self.measurement = Measurement()
-        self._stop, self._epochs, self._run = stop, job.measure.epochs, job.run
-        self._counter = StepCounter(job.run.micro_batch * job.run.grad_accum)
+        self._stop, self._settings = stop, settings
+        self._counter = self.measurement.counter
+        self.flops = self._counter.flops
         self._lap: Lap = "excluded"
         self._begun = self._trained = self._fresh_batch = False
 
@@ -91,7 +91,7 @@ class LoopWatcher:
         return earlier if known and loader_pass.batches and not self.paused else None
 
     def after_fetch(self, loader_pass: LoaderPass, batch: Any, earlier: Lap | None) -> None:
-        samples = loader_pass.samples_in(batch, self._run.micro_batch)
+        samples = loader_pass.samples_in(batch, self._settings.micro_batch)
         if loader_pass is self._validation_pass:
             self.measurement.tick()
         elif earlier is None:
@@ -160,14 +160,14 @@ class LoopWatcher:
         self._begin()
         self._resume()
         self._enter("backward")
-        self._counter.open, self._trained = None, True
-        self.flops.backwards += 1
+        self._counter.backward()
+        self._trained = True
 
     def before_gradient(self) -> None:
         """`torch.autograd.grad`, as for a penalty or an attack: the batch may go on being used."""
         self._enter("backward")
         self.flops.backwards += 1
-        if (flops := self.flops.counting) and flops.compiled:
+        if (flops := self.flops.counting) and flops.on_copy:
             flops.give_up("the script uses torch.compile and torch.autograd.grad")
 
     def after_backward(self) -> None:
@@ -218,38 +218,31 @@ class LoopWatcher:
             self._undecided.clear()
             self.measurement.tick()
 
-    def finish(self) -> None:
-        """Write the result. Every rank must call it."""
-        if self._main_pass and self._main_pass.complete and not self.measurement.done:
+    def describe(self) -> None:
+        """Once the loop is over, add what was learnt of it to the measurement's notes."""
+        measurement, notes = self.measurement, self.measurement.notes
+        if self._main_pass and self._main_pass.complete and not measurement.done:
             self._main_pass = None
-            self.measurement.end_pass()
-        counter, notes = self._counter, self.measurement.notes
-        notes.unknown |= counter.unknown()
+            measurement.end_pass()
+        if self._model is not None:
+            notes.taken_as["model"] = model_search.describe(self._model)
+        updates = " and ".join(self._update_names)
+        notes.taken_as["step"] = f"everything from one update by {updates} to the next"
+        self._counter.describe(notes)
         if not self._training_data:
             notes.unknown["data_wait_share"] = (
                 "no DataLoader was seen in the loop's thread; use the Recorder, with timed(batches)"
             )
-        notes.flops_per_sample, reason = self.flops.per_sample()
-        if reason:
-            notes.unknown["flops_per_sample"] = reason
-        if len(self._training_data) > 1 or not counter.knows_samples:
+        if len(self._training_data) > 1 or not self._counter.knows_samples:
             notes.samples_per_epoch = None
-        updates = " and ".join(self._update_names)
-        taken = {
-            "model": model_search.describe(self._model) if self._model is not None else "",
-            "step": f"everything from one update by {updates} to the next",
-            "sample": counter.sample_is if counter.knows_samples else "",
-            "token": counter.token_is,
-        }
-        notes.taken_as = {name: text for name, text in taken.items() if text}
-        self.measurement.finish()
+        measurement.count_flops()
 
     def _begin(self) -> None:
         if not self._begun:
             self._begun = True
             self.measurement.begin()
             self._lap = "other"
-            self.flops.begin_step(1, compiled=self.compiled)
+            self.flops.begin_step(1, on_copy=self.compiled)
 
     def _enter(self, lap: Lap) -> None:
         self.measurement.mark(self._lap)
@@ -274,7 +267,7 @@ class LoopWatcher:
                 self._end_pass()
             self._main_pass = loader_pass
             self.measurement.watch_loader(loader_pass.loader)
-            epoch = loader_pass.samples_in_an_epoch(self._run.gpus)
+            epoch = loader_pass.samples_in_an_epoch(self._settings.ranks)
             self.measurement.notes.samples_per_epoch = epoch
         self._counter.fetched.append(samples)
         self._fresh_batch = True
@@ -307,15 +300,9 @@ class LoopWatcher:
             self._search(callee, args, kwargs, first=first)
         counter.forward(callee, args, kwargs, repeated=bool(self._backwards_in_update))
         flops = self.flops.counting
-        if flops and flops.compiled and isinstance(callee, torch.nn.Module):
-            with self.measurement.computing("counting FLOPs"):
-                self._count_compiled(flops, callee, args, kwargs)
-
-    def _count_compiled(self, flops: StepFlops, callee: Any, args: Any, kwargs: Any) -> None:
-        assert self._counter.open
-        if callee is not self._model:
+        is_part = isinstance(callee, torch.nn.Module) and callee is not self._model
+        if flops and flops.on_copy and is_part:
             flops.give_up("the script uses torch.compile, and calls its model in several parts")
-        flops.count_copy(callee, args, kwargs, self._counter.open.elements)
 
     def _search(self, callee: Any, args: Any, kwargs: Any, *, first: bool) -> None:
         model, is_module = self._model, isinstance(callee, torch.nn.Module)
@@ -336,8 +323,7 @@ class LoopWatcher:
             self._counter.look_for_batch_dimension(callee, args, kwargs)
 
     def _end_step(self) -> None:
-        samples, tokens, work = self._counter.end_step(decide=self.searching)
-        self.flops.end_step(work)
+        samples, tokens = self._counter.end_step(decide=self.searching)
         skipped, self._skipped = self._skipped, False
         self._trained = self._fresh_batch = False
         self._since_lead.clear()
@@ -346,12 +332,12 @@ class LoopWatcher:
         self.searching = self.steps < MIN_WARMUP or (
             samples is None and self._counter.knows_samples
         )
-        if self._epochs and self.steps == MIN_WARMUP and not self._training_data:
+        if self._settings.stop.epochs and self.steps == MIN_WARMUP and not self._training_data:
             raise HpcbenchError(
                 "measure.epochs counts passes over a DataLoader, and the script's steps use none; "
                 "set measure.steps instead"
             )
-        self.flops.begin_step(self.steps + 1, compiled=self.compiled)
+        self.flops.begin_step(self.steps + 1, on_copy=self.compiled)
         self.measurement.step(samples, tokens, None, skipped)
         if self.measurement.done:
             self._stop()

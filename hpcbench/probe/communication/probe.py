@@ -1,8 +1,9 @@
 """One rank's part in measuring communication: steps without it, and collectives without steps."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Generator
-from itertools import pairwise
 from statistics import fmean, median
 
 import torch
@@ -30,13 +31,13 @@ class CommunicationProbe:
         self._traffic: Traffic = defaultdict(list)
         self._steps = 1
 
-    def obstacle(self) -> str | None:
+    def why_unavailable(self) -> str | None:
         """Why steps cannot be run without their exchange, if they cannot."""
         if not self._model.parallel():
             return "the model is in no DDP or FSDP wrapper; give the Recorder the wrapped model"
         return next(filter(None, map(why_ddp_must_exchange, self._model.wrappers)), None)
 
-    def steps_without_exchange(self, steps: int, timeline: Timeline) -> Generator[None]:
+    def steps_without_exchange(self, steps: int, timeline: Timeline) -> Generator[None, None, None]:
         """Each `yield` lets the script run a step.
 
         The first follows a pause, and is not timed. Nor is any until `torch.compile`, which may
@@ -51,7 +52,7 @@ class CommunicationProbe:
                 counts.append(skipped.collectives_run())
                 if compile_seconds() != compiled_s:
                     first = timeline.steps
-        found.collectives_run = median(after - before for before, after in pairwise(counts))
+        found.collectives_run = median(after - before for before, after in zip(counts, counts[1:]))
         found.weights_checksum = self._model.weights()[0]
         if not skipped.skipped_any:
             found.obstacle = "the model's wrapper made no exchange that could be left out"
@@ -64,8 +65,7 @@ class CommunicationProbe:
         waits = [laps[name] for name in ("wait", "collective") if name in laps]
         found.first_step = first
         found.compute_s = [
-            step_s - sum(waits_s)
-            for step_s, *waits_s in zip(series.time_s[first:], *waits, strict=True)
+            step_s - sum(waits_s) for step_s, *waits_s in zip(series.time_s[first:], *waits)
         ]
         if laps.get("forward") and laps.get("backward"):
             found.passes_s = fmean(laps["forward"]) + fmean(laps["backward"])

@@ -4,6 +4,8 @@ The exchange is cut off below the wrapper, where a script's own `no_sync` or
 `require_backward_grad_sync` cannot switch it on again. Copies into and out of buckets still happen.
 """
 
+from __future__ import annotations
+
 import gc
 import sys
 from collections import defaultdict
@@ -59,8 +61,7 @@ class SkippedExchange(ExitStack):
 
     def _cut_off_ddp(self, wrapper: DistributedDataParallel) -> None:
         self._replace(wrapper, "will_sync_module_buffers", lambda: False)
-        if _has_comm_hook(wrapper):
-            # The hook chooses its own group. Its work, such as compression, is communication too.
+        if not _can_change_group(wrapper):
             self._reducers.append(_IdleReducer(wrapper.reducer))
             self._replace(wrapper, "reducer", self._reducers[-1])
             return
@@ -82,7 +83,7 @@ class SkippedExchange(ExitStack):
 def why_ddp_must_exchange(wrapper: DistributedDataParallel) -> str | None:
     if wrapper._join_config.enable:
         return "under DDP's join, ranks would stop exchanging at different times, and hang"
-    if wrapper.static_graph and _has_comm_hook(wrapper):
+    if wrapper.static_graph and not _can_change_group(wrapper):
         return "DDP cannot leave out a communication hook under static_graph"
     return None
 
@@ -93,8 +94,10 @@ def _all_wrappers() -> Iterator[DistributedDataParallel]:
     return (wrapper for wrapper in found if "reducer" in vars(wrapper))
 
 
-def _has_comm_hook(wrapper: DistributedDataParallel) -> bool:
-    return bool(wrapper._get_ddp_logging_data().get("comm_hook"))
+def _can_change_group(wrapper: DistributedDataParallel) -> bool:
+    """Not in torch 2.1. And a hook chooses its own group; its compression is communication too."""
+    has_hook = wrapper._get_ddp_logging_data().get("comm_hook")
+    return hasattr(wrapper.reducer, "_update_process_group") and not has_hook
 
 
 class _LocalGroup(dist.ProcessGroup):
@@ -150,7 +153,7 @@ class _LocalDist:
             groups = (value for value in given if isinstance(value, dist.ProcessGroup))
             group: Any = next(groups, dist.group.WORLD)
             collective, stand_in = _STAND_INS[name]
-            size = stand_in(*(value for value in given if isinstance(value, torch.Tensor | list)))
+            size = stand_in(*(value for value in given if isinstance(value, (torch.Tensor, list))))
             if group.size() > 1:
                 self._traffic[collective, group].append(size)
 

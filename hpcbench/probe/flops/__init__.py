@@ -1,1 +1,1 @@
-"""Counting a model's FLOPs on a copy with fake weights. Importing these modules loads torch."""
+"""Counting a model's floating-point operations. Importing these modules loads torch."""

@@ -1,14 +1,22 @@
-"""Counting a model's floating-point operations, without doing them."""
+"""The one FLOP counter, for a real step and for a copy of a model with fake weights."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils import flop_counter
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+from torch.utils._pytree import tree_flatten, tree_map_only
 
-from hpcbench.probe.flops.fake_tensors import DEVICE_QUERY, ModelInputs, stand_in
+from hpcbench.probe.flops.fake_tensors import DEVICE_QUERY, ModelInputs, stand_in, to_host
+
+_MULTIPLIES = re.compile(r"attn|attention|encoder_layer|rnn|gemm|_mm$|matmul|\.(linear|conv\dd)$")
+"""Operators whose work would be missed, if there is no formula for them."""
+_FUSED_ATTENTION = re.compile(r"aten\._scaled_dot_product_(flash|efficient|cudnn)_attention")
 
 
 class Flops(NamedTuple):
@@ -18,52 +26,114 @@ class Flops(NamedTuple):
     backward: int
 
 
-def count_flops(model: torch.nn.Module, batch: ModelInputs) -> Flops:
-    """The FLOPs of `model(**batch)` and of its loss's backward pass, for the whole batch.
+class FlopCounter(TorchDispatchMode):
+    """Adds up torch's formulas for the operators that run under it, without recomputation.
 
-    Give it the model before DDP, FSDP or `torch.compile` wraps it. It may be on any device.
+    `FlopCounterMode` has the same formulas, but cannot watch a real step: it swaps operators for
+    their decompositions, and its module hooks make `torch.autograd.grad` raise.
     """
-    with counting(model, batch) as (twin, inputs, counted):
-        loss = twin(**inputs).loss
-        forward = counted()
-        if loss is not None and loss.requires_grad:
-            loss.backward()
-        return Flops(forward, counted() - forward)
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.in_backward = False
+        """The caller sets it."""
+        self.total = self.backward_total = 0
+        self.missed = ""
+        """An operator whose work could not be counted."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is DEVICE_QUERY and hasattr(args[0], "fake_device"):
+            return args[0].fake_device
+        kwargs = kwargs or {}
+        # The script's own function modes have seen this call, and must not see it again.
+        with torch._C.DisableTorchFunction():
+            result = func(*args, **kwargs)
+        # Within a backward pass, only activation checkpointing turns gradients on again.
+        if self.in_backward and torch.is_grad_enabled():
+            return result
+        try:
+            flops = _flops_of(func.overloadpacket, args, kwargs, result)
+        except Exception:  # a formula that fails must not end the script
+            flops = None
+        if flops is None:
+            self.missed = str(func.overloadpacket)
+        else:
+            self.total += flops
+            self.backward_total += flops if self.in_backward else 0
+        return result
+
+
+def count_flops(
+    model: torch.nn.Module, kwargs: Mapping[str, Any], args: Sequence[Any] = ()
+) -> Flops:
+    """The FLOPs of a call of the model and of its backward pass, without doing them.
+
+    Give it the model without its DDP, FSDP or `torch.compile` wrapper. It may be on any device.
+    """
+    args, kwargs = tree_map_only(torch.Tensor, to_host, (tuple(args), dict(kwargs)))
+    with _uncompiled(), counting(model, {}) as (twin, _, counter):
+        outputs = twin(*args, **kwargs)
+        counter.in_backward = True
+        # The loss, if the model has worked one out; or else any output may go into one.
+        loss = getattr(outputs, "loss", None)
+        ends = tree_flatten(outputs if loss is None else loss)[0]
+        sums = [end.sum() for end in ends if getattr(end, "requires_grad", False)]
+        if sums:
+            weights = [weight for weight in twin.parameters() if weight.requires_grad]
+            torch.autograd.grad(sums, weights, allow_unused=True)
+    if counter.missed:
+        raise NotImplementedError(f"torch has no FLOP formula for {counter.missed}")
+    return Flops(counter.total - counter.backward_total, counter.backward_total)
 
 
 @contextmanager
 def counting(
     model: torch.nn.Module, batch: ModelInputs
-) -> Iterator[tuple[Any, ModelInputs, Callable[[], int]]]:
-    """A stand-in for the model, its batch, and a function that gives the FLOPs so far."""
+) -> Iterator[tuple[Any, ModelInputs, FlopCounter]]:
+    """A stand-in for the model, its batch, and the counter of what they then do."""
     with stand_in(model, batch) as (twin, inputs):
         for module in twin.modules():
             if getattr(module, "gradient_checkpointing", False):
                 module.gradient_checkpointing = False  # recomputation is not the model's work
-        with FlopCounter() as counter:
-            yield twin, inputs, lambda: counter.total
+        counter = FlopCounter()
+        with counter:
+            yield twin, inputs, counter
 
 
-class FlopCounter(TorchDispatchMode):
-    """torch's formulas, without FlopCounterMode's tracking of modules, which doubles the time."""
+def _uncompiled() -> Any:
+    """A compiled graph hides its operators. Before torch 2.6, it cannot be told to stand aside."""
+    set_stance = getattr(torch.compiler, "set_stance", None)
+    return set_stance("force_eager") if set_stance else nullcontext()
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.total = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is DEVICE_QUERY:
-            return args[0].fake_device
-        result = func(*args, **(kwargs or {}))
-        # torch has no formula for the CPU's fused attention, and its others count recomputation.
-        operator, aten = func.overloadpacket, torch.ops.aten
-        if operator is aten._scaled_dot_product_flash_attention_for_cpu:
-            self.total += _attention(*args[:3])
-        elif operator is aten._scaled_dot_product_flash_attention_for_cpu_backward:
-            self.total += 2 * _attention(*args[1:4])
-        elif formula := flop_registry.get(operator):
-            self.total += formula(*args, **(kwargs or {}), out_val=result)
-        return result
+def _flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int | None:
+    name = str(operator)
+    # torch has no formula for the CPU's fused attention, and its others count recomputation.
+    if _FUSED_ATTENTION.match(name):
+        return 2 * _attention(*args[1:4]) if name.endswith("backward") else _attention(*args[:3])
+    formula = _torch_formula(operator)
+    if formula is None:
+        return None if _MULTIPLIES.search(name) else 0
+    flops = int(formula(*args, **kwargs, out_val=result))
+    # One of the five products in these formulas is the scores, computed again.
+    return flops * 4 // 5 if name.endswith("attention_backward") else flops
+
+
+def _torch_formula(operator: Any) -> Callable[..., int] | None:
+    module: Any = flop_counter
+    if hasattr(module, "flop_registry"):
+        formula: Callable[..., int] | None = module.flop_registry.get(operator)
+        return formula
+    if operator not in module.flop_mapping:
+        return None
+
+    def from_shapes(*args: Any, out_val: Any, **kwargs: Any) -> int:  # as torch 2.1 wants them
+        args, kwargs, shape = tree_map_only(
+            torch.Tensor, torch.Tensor.size, (args, kwargs, out_val)
+        )
+        return int(module.flop_mapping[operator](*args, **kwargs, out_shape=shape))
+
+    return from_shapes
 
 
 def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> int:

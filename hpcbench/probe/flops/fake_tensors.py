@@ -1,5 +1,7 @@
 """Running a model on tensors that have shapes, but no values and no memory."""
 
+from __future__ import annotations
+
 import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -57,7 +59,12 @@ def stand_in(
         fakes = {id(tensor): fake(tensor) for tensor in chain(model.parameters(), model.buffers())}
         twin = copy.deepcopy(model, fakes)
         with rewrite():
-            yield twin, {name: tensor.to("cpu", copy=True) for name, tensor in batch.items()}
+            yield twin, {name: to_host(tensor) for name, tensor in batch.items()}
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of an input, to give to a stand-in."""
+    return tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
 
 
 def _as_positions(index: Any) -> tuple[Any, ...]:

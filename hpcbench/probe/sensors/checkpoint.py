@@ -1,5 +1,7 @@
 """Timing a checkpoint of the weights and the optimizer's state, without leaving a file behind."""
 
+from __future__ import annotations
+
 import os
 import shutil
 import tempfile
@@ -11,11 +13,11 @@ from typing import Any, cast
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from hpcbench.errors import HpcbenchError
-from hpcbench.probe.sensors.host import time_left_s
-from hpcbench.store.result import Checkpoint
+from hpcbench.probe.records import Checkpoint
+from hpcbench.probe.sensors.deadline import time_left_s
 
 _CHUNK_BYTES = 64 * 2**20
 _SYNC_BYTES = 2**30
@@ -119,7 +121,8 @@ def _replicates(fsdp: Any) -> bool:
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:
-    return [value.detach() for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    leaves, _ = tree_flatten(values)
+    return [value.detach() for value in leaves if isinstance(value, torch.Tensor)]
 
 
 def _owned(values: Any, replicated: bool) -> list[torch.Tensor]:
@@ -130,7 +133,7 @@ def _owned(values: Any, replicated: bool) -> list[torch.Tensor]:
         if not hasattr(tensor, "placements"):
             owned += [tensor] if replicated else []
             continue
-        places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+        places = zip(tensor.placements, tensor.device_mesh.get_coordinate())
         if not any(placement.is_replicate() and index for placement, index in places):
             owned.append(tensor.to_local())
     return owned

@@ -1,5 +1,7 @@
 """Which device a rank really computes on, found without importing torch or waking a GPU."""
 
+from __future__ import annotations
+
 import os
 import platform
 import re
@@ -29,9 +31,10 @@ class Device:
         return "Apple GPU" if self.kind == "mps" else cpu_name()
 
     @property
-    def uuid(self) -> str:
-        """A CUDA device's name in NVML."""
-        return f"GPU-{sys.modules['torch'].cuda.get_device_properties(self.index).uuid}"
+    def uuid(self) -> str | None:
+        """A CUDA device's name in NVML. Older releases of torch do not give it."""
+        uuid = getattr(sys.modules["torch"].cuda.get_device_properties(self.index), "uuid", None)
+        return None if uuid is None else f"GPU-{uuid}"
 
     @property
     def identity(self) -> str | None:
@@ -39,8 +42,12 @@ class Device:
         if self.kind != "cuda":
             return None if self.kind == "cpu" else self.kind
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        if self.index < len(visible) and visible[self.index].startswith("MIG-"):
-            return visible[self.index]
+        chosen = visible[self.index] if self.index < len(visible) else ""
+        if chosen.startswith("MIG-"):
+            return chosen
+        if self.uuid is None:
+            # SLURM's cgroups can show each task another GPU as number 0, so numbers prove nothing.
+            return None
         # Some AMD cards all report one UUID, so the place on the bus is added.
         properties = sys.modules["torch"].cuda.get_device_properties(self.index)
         parts = (getattr(properties, f"pci_{part}_id", 0) for part in ("domain", "bus", "device"))
@@ -59,7 +66,7 @@ class Device:
         return int(self.kind == "cuda" and sys.modules["torch"].cuda.memory_reserved(self.index))
 
 
-def find_device(model: "torch.nn.Module | None" = None) -> Device | None:
+def find_device(model: torch.nn.Module | None = None) -> Device | None:
     """The device that holds the model, or else most of torch's memory. None without torch."""
     if "torch" not in sys.modules:
         return None
@@ -81,7 +88,7 @@ def find_device(model: "torch.nn.Module | None" = None) -> Device | None:
     return Device("cpu")
 
 
-def is_sharded(model: "torch.nn.Module") -> bool:
+def is_sharded(model: torch.nn.Module) -> bool:
     """Whether a rank holds only a part of the weights: FSDP 1 or 2, or DeepSpeed's ZeRO-3."""
     marks = ("placements", "_fsdp_flattened", "_is_flat_param", "ds_id")
     return any(hasattr(parameter, mark) for parameter in model.parameters() for mark in marks)

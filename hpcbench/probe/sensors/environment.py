@@ -1,5 +1,7 @@
 """The software and hardware that a rank runs on."""
 
+from __future__ import annotations
+
 import gc
 import os
 import platform
@@ -8,8 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-
-from pydantic import JsonValue
+from typing import Any
 
 from hpcbench import __version__
 from hpcbench.probe.sensors.devices import Device, cpu_name
@@ -67,9 +68,9 @@ def versions(device: Device | None) -> dict[str, str]:
     return found
 
 
-def hardware(device: Device | None) -> dict[str, JsonValue]:
+def hardware(device: Device | None) -> dict[str, Any]:
     """The CPU, memory, system and GPU of this rank's node."""
-    found: dict[str, JsonValue] = {
+    found: dict[str, Any] = {
         "cpu": cpu_name(),
         "cpu_cores": os.cpu_count(),
         "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),

@@ -1,5 +1,8 @@
 """Observing a data loader of any kind: its workers, its speed and a checksum of its batches."""
 
+from __future__ import annotations
+
+import gc
 import hashlib
 import sys
 import time
@@ -7,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from hpcbench.probe.sensors.host import time_left_s
+from hpcbench.probe.sensors.deadline import time_left_s
 
 _HASHED_ELEMENTS = 2**16
 _ALONE_S = 0.5
@@ -37,7 +40,7 @@ def time_alone(loader: Iterable[Any], tick: Callable[[], None]) -> float | None:
         return None
     # Workers deliver in bursts, a batch each, so only whole rounds count. The first is start-up.
     size = workers_of(loader) or 1
-    batches = iter(loader)
+    batches = _start_workers(loader)
     ends: list[float] = []
     while time_left_s() > 0 and sum(1 for _ in islice(batches, size)) == size:
         ends.append(time.perf_counter())
@@ -57,10 +60,25 @@ def digest(batch: Any, earlier: bytes) -> bytes:
 
 def rows_of(batch: Any) -> int | None:
     """The first dimension of the batch's first array."""
-    if isinstance(batch, Mapping | list | tuple):
+    if isinstance(batch, (Mapping, list, tuple)):
         parts = batch.values() if isinstance(batch, Mapping) else batch
         return next(filter(None, map(rows_of, islice(parts, 16))), None)
     return len(batch) if getattr(batch, "ndim", 0) and not getattr(batch, "is_nested", 0) else None
+
+
+def _start_workers(loader: Iterable[Any]) -> Iterator[Any]:
+    """A forked worker must not collect this process's garbage.
+
+    That may hold a process group which the script is done with, and whose destructor would wait
+    for ever for threads that the worker does not have.
+    """
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        return iter(loader)
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def _unwrapped(loader: Any) -> Any:
@@ -73,7 +91,7 @@ def _unwrapped(loader: Any) -> Any:
 def _contents(value: Any) -> Iterator[bytes]:
     """Plain numbers are left out: `range(100)` counts steps, and is not the data."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, (Mapping, list, tuple)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _contents(item)
     elif isinstance(value, str):

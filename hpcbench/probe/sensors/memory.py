@@ -1,12 +1,14 @@
 """A rank's device memory and resident host memory, stage by stage."""
 
+from __future__ import annotations
+
 import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+from hpcbench.probe.records import StageMemory
 from hpcbench.probe.sensors.devices import Device, find_device
-from hpcbench.store.result import StageMemory
 
 
 class MemoryStages:
@@ -52,29 +54,16 @@ class MemoryStages:
             self._old_host_peak = _host_memory()[1] or 0
 
 
-def worst(ranks: list[dict[str, StageMemory]]) -> dict[str, StageMemory]:
-    """For each stage and figure, the largest over the ranks."""
-    stages: dict[str, dict[str, int]] = {}
-    for rank in ranks:
-        for stage, memory in rank.items():
-            figures = stages.setdefault(stage, {})
-            for name, value in memory.model_dump(exclude_none=True).items():
-                figures[name] = max(value, figures.get(name, value))
-    return {stage: StageMemory(**figures) for stage, figures in stages.items()}
-
-
 def _minus(value: int | None, start: int | None) -> int | None:
     return None if value is None or start is None else value - start
 
 
-def _host_memory() -> tuple[int, int | None]:
-    """Resident bytes now, and at their peak where the kernel keeps that."""
+def _host_memory() -> tuple[int | None, int | None]:
+    """Resident bytes now, and at their peak. Only Linux tells."""
     with suppress(OSError, KeyError):
         sizes = dict(re.findall(r"(Vm\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
         return int(sizes["VmRSS"]) * 1024, int(sizes["VmHWM"]) * 1024
-    import psutil
-
-    return psutil.Process().memory_info().rss, None
+    return None, None
 
 
 def _device_memory(device: Device | None) -> tuple[int | None, int | None]:

@@ -1,5 +1,7 @@
 """Observing a model: its precision, parameters, weights and gradient exchange."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 from collections import defaultdict
@@ -120,7 +122,7 @@ class ModelProbe:
             # FSDP 1 joins a module's parameters into one, and keeps their sizes there.
             if (flat := getattr(vars(module).get("_handle"), "flat_param", None)) is not None:
                 originals = flat._params or [flat] * len(flat._numels)
-                for elements, original in zip(flat._numels, originals, strict=True):
+                for elements, original in zip(flat._numels, originals):
                     yield _Weight(elements, flat.element_size(), original.requires_grad)
         for parameter in self._built_parameters():
             if not getattr(parameter, "_fsdp_flattened", False):

@@ -1,12 +1,17 @@
 """A GPU's power, utilisation and other users, through NVML where that exists."""
 
+from __future__ import annotations
+
+import ctypes
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+_SUCCESS = 0
+_INSUFFICIENT_SIZE = 7
+"""Asked for a list with no room for it, NVML returns this, and the list's length."""
 _INTERVAL_S = 0.25
 ENERGY_SPAN_S = 5
 """The counter moves every 100 ms, so over a shorter span it can err by more than 2%."""
@@ -58,22 +63,33 @@ class Monitor:
 
     def _watch(self, uuid: str) -> None:
         try:
-            import pynvml
-        except ImportError:
+            nvml = ctypes.CDLL("libnvidia-ml.so.1")  # part of the driver
+        except OSError:
             return
 
-        def ask(question: Callable[[], Any]) -> Any:
-            with suppress(pynvml.NVMLError):
-                return question()
-            return None
+        def ask(function: str, *arguments: Any, expected: int = _SUCCESS) -> bool:
+            if not hasattr(nvml, function):
+                return False
+            return getattr(nvml, function)(*arguments) in (_SUCCESS, expected)
 
-        ask(pynvml.nvmlInit)
-        self.driver = ask(pynvml.nvmlSystemGetDriverVersion)
-        gpu = ask(lambda: pynvml.nvmlDeviceGetHandleByUUID(uuid))
-        while gpu is not None and not self._stopped.wait(_INTERVAL_S):
-            energy_j = ask(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000)
+        if not ask("nvmlInit_v2"):
+            return
+        version, gpu = ctypes.create_string_buffer(80), ctypes.c_void_p()
+        if ask("nvmlSystemGetDriverVersion", version, len(version)):
+            self.driver = version.value.decode()
+        if not ask("nvmlDeviceGetHandleByUUID", uuid.encode(), ctypes.byref(gpu)):
+            return
+        while not self._stopped.wait(_INTERVAL_S):
+            energy_j = busy = processes = None
+            millijoules, percents = ctypes.c_uint64(), (ctypes.c_uint * 2)()
+            if ask("nvmlDeviceGetTotalEnergyConsumption", gpu, ctypes.byref(millijoules)):
+                energy_j = millijoules.value / 1000
             moment = time.monotonic()
-            busy = ask(lambda: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100)
+            if ask("nvmlDeviceGetUtilizationRates", gpu, percents):
+                busy = percents[0] / 100
             # Counted, not named: in a container, NVML's process ids are not ours.
-            processes = ask(lambda: len(pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)))
+            count = ctypes.c_uint(0)
+            question = "nvmlDeviceGetComputeRunningProcesses_v2", gpu, ctypes.byref(count), None
+            if ask(*question, expected=_INSUFFICIENT_SIZE):
+                processes = count.value
             self._readings.append(NvmlReading(-moment, energy_j, busy, processes))

@@ -11,7 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from hpcbench.files import Record, draft_name, read_record
+from hpcbench.atomic_files import draft_name
+from hpcbench.files import Record, read_record
 
 VERSION = 1
 """Part of every key: raise it when the same inputs come to give different files."""

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch.utils.data import Subset
 
-from hpcbench.probe.flops.batch_shapes import BatchShapes
 from hpcbench.probe.measurement import Measurement
 from hpcbench.recorder import Recorder
 from hpcbench.spec.layout import Layout
 from hpcbench.store.job import Job
+from hpcbench.workloads.engines.batch_shapes import BatchShapes
 from hpcbench.workloads.tasks.base import Task
 
 

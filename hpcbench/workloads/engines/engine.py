@@ -45,7 +45,11 @@ def run(job: Job, recorder: Recorder) -> None:
     if (held_out := task.eval_dataset()) is not None:
         measurement.notes.evaluation = evaluation.evaluate(context, model, held_out)
     if context.rank == 0:
-        measurement.count_flops(context.shapes, task.skeleton())
+        with measurement.computing("counting FLOPs"):
+            flops = context.shapes.flops_per_sample(
+                task.skeleton(), training=workload.mode == "train"
+            )
+        measurement.notes.flops_per_sample = flops
 
 
 def leave_group() -> None:
@@ -63,7 +67,7 @@ def _join_group(job: Job) -> torch.device:
         device = torch.device(kind)
     else:
         backend = "gloo" if kind == "cpu" else "nccl"
-        device = PartialState(cpu=kind == "cpu", backend=backend, timeout=job.hang_timeout).device
+        device = PartialState(cpu=kind == "cpu", backend=backend, timeout=job.step_timeout).device
     if kind == "cuda" and precision == "bf16" and not torch.cuda.is_bf16_supported(False):
         name = torch.cuda.get_device_name(device)
         raise DeviceError(f"{name} has no bf16; set workload.precision to fp16 or fp32")

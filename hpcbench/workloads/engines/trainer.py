@@ -35,8 +35,7 @@ def run(context: EngineContext, model: torch.nn.Module) -> None:
             torch.set_float32_matmul_precision("highest")
         trainer.remove_callback(PrinterCallback)
         if context.job.workload.mode == "train":
-            parts = context.measurement, context.shapes, context.task.tokens
-            trainer.add_callback(BenchmarkCallback.within(*parts))
+            trainer.add_callback(BenchmarkCallback.within(context.measurement, context.shapes.add))
             trainer.train()
         else:
             _infer(context, trainer, model)
@@ -47,8 +46,6 @@ def _arguments(context: EngineContext, model: torch.nn.Module, folder: str) -> T
     chosen: dict[str, Any] = {}
     if workload.optimizer == "sgd":
         chosen["optim"] = "sgd"
-    if job.hang_timeout:
-        chosen["ddp_timeout"] = int(job.hang_timeout.total_seconds())
     if context.sharded:
         blocks = sorted({type(block).__name__ for block in parallel.blocks_of(model)})
         settings = {"version": 2, "transformer_layer_cls_to_wrap": blocks}
@@ -63,6 +60,7 @@ def _arguments(context: EngineContext, model: torch.nn.Module, folder: str) -> T
         per_device_train_batch_size=job.run.micro_batch,
         gradient_accumulation_steps=job.run.grad_accum,
         max_steps=_ENDLESS,
+        ddp_timeout=int(job.step_timeout.total_seconds()),
         learning_rate=workload.learning_rate,
         lr_scheduler_type="constant",
         seed=workload.seed,

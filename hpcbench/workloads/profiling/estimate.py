@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from hpcbench.files import read_record, write_atomic
+from hpcbench.atomic_files import write_atomic
+from hpcbench.files import read_record
 from hpcbench.findings import Finding
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import variant

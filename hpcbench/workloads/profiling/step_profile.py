@@ -71,9 +71,9 @@ def profile_step(workload: Workload, sizes: BatchSpec, cache: Path, *, estimate:
         task, model, batch = step_inputs(workload, cache, size)
         try:
             estimated = estimate_memory(task, model, batch, accumulating=accumulating)
-            with counting(model, batch) as (twin, inputs, counted):
+            with counting(model, batch) as (twin, inputs, counter):
                 run = partial(step.forward, task, twin, inputs, "cpu")
-                flops = cost_by_module(twin, run, counted)
+                flops = cost_by_module(twin, run, lambda: counter.total)
         except (RuntimeError, AssertionError) as error:
             raise HpcbenchError(
                 f"{workload.model} cannot run on fake tensors, so it cannot be "

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 
+from hpcbench.probe.sensors.batches import count_tokens
 from hpcbench.spec.workload import Workload
 from hpcbench.store.job import Prepared
 from hpcbench.workloads.data.cache import DataInfo
@@ -39,6 +40,8 @@ class Task(ABC):
     """Keys under `workload` that apply to this task alone."""
     predicts_next_token: ClassVar[bool] = False
     """Its labels are its inputs, shifted. Documents can then be packed, and the loss fused."""
+    has_decoder: ClassVar[bool] = False
+    """Its labels are a second text, whose tokens count too."""
     takes_pairs: ClassVar[bool] = False
     """One input may hold two texts."""
     has_new_head: ClassVar[bool] = False
@@ -146,8 +149,7 @@ class Task(ABC):
 
     def tokens(self, batch: Tensors) -> Any:
         """The tokens that are not padding: a number, or a tensor that stays on its device."""
-        mask = batch.get("attention_mask")
-        return batch["input_ids"].numel() if mask is None else mask.count_nonzero()
+        return count_tokens(batch["input_ids"], batch, has_decoder=self.has_decoder)[0]
 
     def targets(self, batch: Tensors) -> torch.Tensor:
         """The number of labels that the batch's loss is a mean over."""

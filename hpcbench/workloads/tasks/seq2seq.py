@@ -12,6 +12,7 @@ class Seq2Seq(Task):
     auto_class = "AutoModelForSeq2SeqLM"
     peft_task = "SEQ_2_SEQ_LM"
     own_keys = ("data.target_column", "target_len")
+    has_decoder = True
 
     @property
     def target_len(self) -> int:
@@ -39,10 +40,6 @@ class Seq2Seq(Task):
     def batch(self, samples: Columns) -> Tensors:
         labels = self.pad(samples["labels"], IGNORED, self.target_len)
         return self.inputs(samples["input_ids"]) | {"labels": labels}
-
-    def tokens(self, batch: Tensors) -> Any:
-        """Those of the input and of the target together."""
-        return super().tokens(batch) + self.targets(batch)
 
     def inference_inputs(self, batch: Mapping[str, Any]) -> Tensors:
         """With the labels, from which the model makes its decoder's input."""

@@ -1,5 +1,6 @@
 """Figures and self-checks from made-up rank reports, including what needs a GPU to happen."""
 
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -7,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcbench.cluster.kit.topology import cores_of
 from hpcbench.launch.results import checks
 from hpcbench.launch.results.metrics import Figures
 from hpcbench.launch.results.peaks import peak_flops_per_s
-from hpcbench.probe.facts import Communication, EngineNotes, RankReport
-from hpcbench.probe.sensors.host import physical_cores
+from hpcbench.probe.facts import Communication, Notes, RankReport
 from hpcbench.probe.sensors.nvml import NvmlReading
 from hpcbench.probe.timeline import StepSeries
 from hpcbench.spec.measure import Measure
@@ -20,6 +21,7 @@ from hpcbench.store.attempt_files import Started
 from hpcbench.store.job import Job
 from support.ranks import write_job
 
+RECORDED_BY_RANKS = (result.Checkpoint, result.Exchange, result.Operator, result.StageMemory)
 STEPS = 30
 MIG = "A100-SXM4-40GB MIG 1g.5gb"
 
@@ -39,7 +41,7 @@ def waiting(rank, waits, laps=None, **found):
 
 
 def metrics(*reports, **notes):
-    return Figures(reports, Measure(), EngineNotes(**notes)).metrics
+    return Figures(reports, Measure(), Notes(**notes)).metrics
 
 
 def test_the_mfu_that_nanogpt_publishes():
@@ -108,7 +110,7 @@ def test_overlap_is_given_only_where_the_exchange_stands_out_from_the_noise(comp
 
 def test_an_impossible_mfu_gets_a_warning(tmp_path):
     job = Job.load(write_job(tmp_path, workload={"device": "cuda"}))
-    figures = Figures([report(0)], job.measure, EngineNotes(flops_per_sample=1e14))
+    figures = Figures([report(0)], job.measure, Notes(flops_per_sample=1e14))
     assert [finding.check for finding in checks.warnings(job, figures)] == ["mfu"]
 
 
@@ -131,7 +133,7 @@ def test_a_trace_that_was_asked_for_and_not_written(tmp_path):
     job = Job.load(
         write_job(tmp_path, ranks=2, workload={"device": "cuda"}, measure={"profile": True})
     )
-    figures = Figures([report(0), report(1)], job.measure, EngineNotes())
+    figures = Figures([report(0), report(1)], job.measure, Notes())
     assert "no-trace" in [finding.check for finding in checks.warnings(job, figures)]
 
 
@@ -158,7 +160,7 @@ def test_a_trace_that_was_asked_for_and_not_written(tmp_path):
 )
 def test_each_check_fires_on_its_own_cause(tmp_path, changes, invalid, warnings):
     job = Job.load(write_job(tmp_path, ranks=2, workload={"device": "cuda"}))
-    figures = Figures([report(0), report(1, **changes)], job.measure, EngineNotes())
+    figures = Figures([report(0), report(1, **changes)], job.measure, Notes())
     assert [finding.check for finding in checks.invalid(job, figures)] == invalid
     assert [finding.check for finding in checks.warnings(job, figures)] == warnings
 
@@ -170,8 +172,8 @@ def test_hyperthreads_are_not_counted_as_cores(tmp_path):
     job = Job.load(write_job(tmp_path, ranks=2, workload={"device": "cuda"}))
 
     def found(cpus):
-        seen = {"affinity": cpus, "physical_cores": physical_cores(cpus, tmp_path)}
-        figures = Figures([report(0, **seen), report(1, **seen)], job.measure, EngineNotes())
+        seen = {"affinity": cpus, "physical_cores": cores_of(cpus, tmp_path)}
+        figures = Figures([report(0, **seen), report(1, **seen)], job.measure, Notes())
         observed = figures.observed()
         warnings = [finding.message for finding in checks.warnings(job, figures)]
         return observed.cores_per_gpu, observed.threads_per_core, warnings
@@ -184,7 +186,7 @@ def test_hyperthreads_are_not_counted_as_cores(tmp_path):
 
 def test_tf32_in_an_fp32_run_is_valid_and_has_its_own_peak(tmp_path):
     job = Job.load(write_job(tmp_path, workload={"device": "cuda", "precision": "fp32"}))
-    figures = Figures([report(0, dtype="tf32")], job.measure, EngineNotes())
+    figures = Figures([report(0, dtype="tf32")], job.measure, Notes())
     assert checks.invalid(job, figures) == []
     assert [finding.check for finding in checks.warnings(job, figures)] == ["tf32"]
     assert figures.metrics.peak_flops_per_s == 156e12
@@ -213,4 +215,5 @@ def test_the_manual_names_every_key_of_a_result():
     page = (Path(__file__).parents[3] / "docs/results.md").read_text()
     records = [kind for kind in vars(result).values() if hasattr(kind, "model_fields")]
     names = {name for kind in records if kind not in (Job, Started) for name in kind.model_fields}
+    names |= {field.name for kind in RECORDED_BY_RANKS for field in fields(kind)}
     assert {name for name in names if f"`{name}`" not in page} == set()

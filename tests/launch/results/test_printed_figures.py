@@ -54,7 +54,7 @@ def measured(text, output, *, gpus=1, batch=(), device="cpu", **workload):
     logs = [Path(f"node-{n}.log") for n, _ in enumerate(text.split("\f"))]
     for log, part in zip(logs, text.split("\f"), strict=True):
         log.write_bytes(part.encode())
-    return printed_measurement(job, job.workload.output, logs)
+    return printed_measurement(job, job.workload.output, logs)._asdict()
 
 
 def metrics(*arguments, **options):

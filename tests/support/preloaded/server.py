@@ -99,6 +99,8 @@ def run(request, streams):
     first = request["cwd"] if is_module else str(Path(sys.argv[0]).resolve().parent)
     extra = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     sys.path[:1] = [*([] if request["safe_path"] else [first]), *extra]
+    with suppress(ModuleNotFoundError):  # as the sitecustomize of a job does
+        import_module("_hpcbench_start")
     if not is_module:
         runpy.run_path(sys.argv[0], run_name="__main__")
         return

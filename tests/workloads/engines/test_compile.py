@@ -1,16 +1,19 @@
 """What `compile: true` hands to the compiler, on two real ranks."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from support import models
-from support.ranks import checks, result_in, torchrun, write_job
+from support.ranks import (
+    checks,
+    result_in,
+    run_attempts,
+    write_job,
+)
 
 pytestmark = pytest.mark.slow
 
-PROGRAM = Path(models.__file__).with_name("compiled_attempts.py")
 WORKLOADS = {
     "eager": {"compile": False},
     "ddp": {"activation_checkpointing": True},
@@ -33,7 +36,7 @@ def attempts(tmp_path_factory, cache):
             batch={"per_device": 2, "grad_accum": 4},
             measure={"warmup_steps": 0, "steps": 3},
         )
-    torchrun(2, PROGRAM, *(root / name for name in WORKLOADS))
+    run_attempts(2, "compiled_attempts", [root / name for name in WORKLOADS])
     for error in root.glob("*/error-*"):
         pytest.fail(error.read_text())
     return root

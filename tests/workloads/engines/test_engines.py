@@ -2,16 +2,19 @@
 
 import gzip
 import json
-from pathlib import Path
 
 import pytest
 
 from support import models
-from support.ranks import checks, result_in, torchrun, write_job
+from support.ranks import (
+    checks,
+    result_in,
+    run_attempts,
+    write_job,
+)
 
 pytestmark = pytest.mark.slow
 
-MANY = Path(models.__file__).with_name("many_attempts.py")
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 FROM_THE_START = {"warmup_steps": 0, "steps": 6}
 EVERYTHING = {"warmup_steps": 2, "steps": 4, "peak_tflops": 0.1, "profile": {"ranks": [1, 7]}}
@@ -64,7 +67,7 @@ def attempts(tmp_path_factory, cache):
             batch={"per_device": 2, "grad_accum": 2},
             measure=measure,
         )
-    torchrun(2, MANY, *(root / name for name in jobs))
+    run_attempts(2, "engine_attempts", [root / name for name in jobs])
     return root
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -13,9 +12,14 @@ from hypothesis import strategies as st
 from hpcbench.spec.layout import Layout
 from hpcbench.spec.run import Run
 from support import models
-from support.ranks import checks, result_in, torchrun, write_job
+from support.ranks import (
+    DRIVER,
+    checks,
+    result_in,
+    run_attempts,
+    write_job,
+)
 
-SUPPORT = Path(models.__file__).parent
 MODES = ["ddp", "fsdp", "hsdp"]
 
 
@@ -62,12 +66,13 @@ def on_two_nodes(fabric, tmp_path_factory, cache):
     )
     env = {"MASTER_ADDR": fabric.address("n1"), "MASTER_PORT": "29511", "OMP_NUM_THREADS": "1"}
     env = os.environ | env | {"GLOO_SOCKET_IFNAME": "eth0", "HF_HUB_OFFLINE": "1"}
-    program = [sys.executable, SUPPORT / "node_attempts.py"]
-    nodes = [
-        subprocess.Popen([*fabric.inside(name), *program, str(number), *folders], env=env)
-        for number, name in enumerate(["n1", "n2"])
-    ]
-    assert [node.wait(600) for node in nodes] == [0, 0]
+    env |= {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}
+    program, ranks = [sys.executable, DRIVER, "--one-process", "node_attempts", *folders], []
+    for rank in range(4):
+        node, local = divmod(rank, 2)
+        place = {"RANK": str(rank), "LOCAL_RANK": str(local), "GROUP_RANK": str(node)}
+        ranks.append(subprocess.Popen([*fabric.inside(f"n{node + 1}"), *program], env=env | place))
+    assert [rank.wait(600) for rank in ranks] == [0] * 4
     return root
 
 
@@ -101,7 +106,7 @@ def test_both_engines_run_hsdp_on_the_simulated_gpu(tmp_path, cache):
     folders = write_jobs(tmp_path, cache, {"loop": hsdp, "trainer": hsdp | {"engine": "trainer"}})
     for folder in folders:
         (folder / "plant.txt").write_text("two_nodes")
-    torchrun(4, SUPPORT / "simulated_attempts.py", *folders)
+    run_attempts(4, "simulated_attempts", folders)
     loop, trainer = map(valid_result, folders)
     assert trainer.steps.loss == pytest.approx(loop.steps.loss, rel=1e-5)
     assert trainer.checkpoint.bytes == pytest.approx(loop.checkpoint.bytes, rel=0.05)

@@ -2,16 +2,19 @@
 
 import itertools
 import json
-from pathlib import Path
 
 import pytest
 
 from support import models
-from support.ranks import checks, result_in, torchrun, write_job
+from support.ranks import (
+    checks,
+    result_in,
+    run_attempts,
+    write_job,
+)
 
 pytestmark = pytest.mark.slow
 
-PROGRAM = Path(models.__file__).with_name("simulated_attempts.py")
 DELAY_S = 0.2
 ENGINES = ["loop", "trainer"]
 SETUPS = {
@@ -66,7 +69,7 @@ def attempts(tmp_path_factory, cache):
         )
         if plant:
             (root / name / "plant.txt").write_text(plant)
-    torchrun(2, PROGRAM, *(root / name for name in jobs), timeout=1200)
+    run_attempts(2, "simulated_attempts", [root / name for name in jobs], timeout=1200)
     return root
 
 

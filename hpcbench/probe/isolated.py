@@ -3,6 +3,8 @@
 Each may fail, or find no time. That must never cost a run the figures that it already has.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,9 +16,9 @@ from hpcbench.probe.facts import RankReport
 from hpcbench.probe.progress import Progress
 from hpcbench.probe.rank_sync import RankSync, has_group
 from hpcbench.probe.sensors import loaders
+from hpcbench.probe.sensors.deadline import time_left_s
 from hpcbench.probe.sensors.devices import Device
-from hpcbench.probe.sensors.host import time_left_s
-from hpcbench.store.job import Job
+from hpcbench.probe.settings import Settings
 from hpcbench.text import one_line
 
 if TYPE_CHECKING:
@@ -25,10 +27,10 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class AloneTimer:
+class IsolatedBenchmarks:
     """Adds to a rank's report. Every rank must make the same calls."""
 
-    job: Job
+    settings: Settings
     report: RankReport
     ranks: RankSync
     progress: Progress
@@ -36,7 +38,7 @@ class AloneTimer:
     @property
     def _worthwhile(self) -> bool:
         failed = self.report.stopped_by == "invalid" or self.report.late_error
-        return not failed and self.ranks.size == self.job.run.gpus
+        return not failed and self.ranks.size == self.settings.ranks
 
     def loader(self, loader: Iterable[Any] | None) -> None:
         startup_s = self.report.series.first_wait_s or 0
@@ -45,28 +47,27 @@ class AloneTimer:
             with suppress(Exception):  # not every loader can be iterated again
                 self.report.loader_batch_s = loaders.time_alone(loader, self.progress.tick)
 
-    def collectives(self, probe: "CommunicationProbe | None", device: Device | None) -> None:
+    def collectives(self, probe: CommunicationProbe | None, device: Device | None) -> None:
         if self.ranks.size == 1:
             return
         self.progress.enter("timing collectives")
         able = self._worthwhile and has_group() and device and probe and probe.has_gradients()
         if self.ranks.all("collectives", bool(able)):
             assert probe and device
-            per_node = self.job.run.ranks_per_node
+            per_node = self.settings.ranks_per_node
             try:
                 probe.time_collectives(device, self.ranks, per_node, self.progress.tick)
             except RuntimeError as error:
                 self.report.communication.alone_error = one_line(str(error), 300)
 
-    def checkpoint(self, probe: "CheckpointProbe | None", attempt_folder: Path) -> None:
-        where, report = self.job.measure.checkpoint, self.report
-        if not (where and self.ranks.all("checkpoint", self._worthwhile)):
+    def checkpoint(self, probe: CheckpointProbe | None) -> None:
+        folder, report = self.settings.checkpoint_folder, self.report
+        if not (folder and self.ranks.all("checkpoint", self._worthwhile)):
             return
         self.progress.enter("timing a checkpoint")
-        folder = attempt_folder if where is True else Path(self.job.workdir, where)
         try:
             if not probe:
                 raise HpcbenchError("the model is unknown; write Recorder(model)")
-            report.checkpoint = probe.measure(folder, report.rank, self.progress.tick)
+            report.checkpoint = probe.measure(Path(folder), report.rank, self.progress.tick)
         except HpcbenchError as error:
             report.checkpoint_error = str(error)

@@ -1,28 +1,31 @@
-"""The samples and tokens in a step, from the model's inputs and the DataLoader's batches.
+"""The one counter of a step's samples, tokens and FLOPs.
+
+The hooks, the Trainer callback and the Recorder feed it a loop's events: batches, calls of the
+model, backward passes and the step's end.
 
 The model's input is preferred, because it belongs to the step even if the loop fetches ahead. Where
 the two disagree, as with two views of an image or a GAN, the DataLoader's samples count.
 """
 
-import dataclasses
+from __future__ import annotations
+
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from hpcbench.probe.attach.model_search import sequence_first_layer, unwrapped
+from hpcbench.probe.facts import Notes
+from hpcbench.probe.flops.step_flops import RunFlops, StepWork
+from hpcbench.probe.sensors.batches import count_tokens, main_input, named_tensors
+from hpcbench.probe.sensors.model_search import sequence_first_layer, unwrapped
 
-_MAX_NESTING = 4
-_MAX_LIST_ITEMS = 16
-_TOKEN_TYPES = (torch.int64, torch.int32)
-_IGNORED_LABEL = -100
 _USE_RECORDER = "use the Recorder, with step(samples=..., tokens=...)"
 
 
-@dataclass(slots=True)
+@dataclass
 class ForwardPass:
     """The model's inputs between two backward passes."""
 
@@ -36,106 +39,19 @@ class ForwardPass:
     tokens: Any = None
 
 
-@dataclass(slots=True)
-class StepWork:
-    """What one step did on this rank, or the sum of several."""
-
-    samples: int = 0
-    elements: int = 0
-    """Of the model's main input."""
-    passes: int = 0
-    backwards: int = 0
-
-    def add(self, other: "StepWork") -> None:
-        self.samples += other.samples
-        self.elements += other.elements
-        self.passes += other.passes
-        self.backwards += other.backwards
-
-
-def named_tensors(batch: Any, name: str = "", depth: int = 0) -> list[tuple[str, torch.Tensor]]:
-    """The batch's tensors that have dimensions, each with the nearest key above it."""
-    if isinstance(batch, torch.Tensor):
-        return [(name, batch)] if batch.ndim else []
-    if depth == _MAX_NESTING or batch is None:
-        return []
-    items: Any
-    if isinstance(batch, list | tuple):
-        items = [(name, item) for item in batch[:_MAX_LIST_ITEMS]]
-    elif isinstance(batch, Mapping):
-        items = batch.items()
-    elif dataclasses.is_dataclass(batch):
-        items = [(field.name, getattr(batch, field.name)) for field in dataclasses.fields(batch)]
-    else:
-        return []
-    return [found for key, item in items for found in named_tensors(item, key, depth + 1)]
-
-
-def _main_input(tensors: list[tuple[str, torch.Tensor]]) -> torch.Tensor:
-    for name, tensor in tensors:
-        if name == "input_ids":
-            return tensor
-    return next((tensor for _, tensor in tensors if tensor.ndim > 1), tensors[0][1])
-
-
-class LoaderPass:
-    """One pass over a DataLoader, which tells how many samples each batch has."""
-
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
-        self.batches = 0
-        sampler = loader.batch_sampler
-        # Accelerate can cut each of a sampler's batches into one part for each rank.
-        parts = sampler.num_processes if getattr(sampler, "split_batches", False) else 1
-        self._size = (getattr(sampler, "batch_size", None) or 0) // parts
-        self._dispatched = type(loader).__name__ == "DataLoaderDispatcher"
-        self._rows_are_samples = False
-
-    @property
-    def complete(self) -> bool:
-        with suppress(TypeError, NotImplementedError):
-            return self.batches >= len(self.loader)
-        return False
-
-    def samples_in_an_epoch(self, ranks: int) -> int | None:
-        """The dataset's length, if a pass on all ranks goes through it once."""
-        with suppress(TypeError, NotImplementedError):
-            items, in_a_round = len(self.loader.dataset), self._size * ranks
-            if self._size > 1 and abs(len(self.loader) * in_a_round - items) < in_a_round:
-                return items
-        return None
-
-    def samples_in(self, batch: Any, micro_batch: int) -> int | None:
-        """None where the dataset may have made the batches itself."""
-        self.batches += 1
-        if self._dispatched:
-            return None
-        if self._size < 2:
-            return 1 if self._size == micro_batch else None
-        tensors = named_tensors(batch)
-        rows = tensors[0][1].shape[0] if tensors else None
-        if self.batches == 1:
-            self._rows_are_samples = rows == self._size
-        if self._rows_are_samples:
-            return rows
-        with suppress(TypeError, AttributeError, NotImplementedError):
-            left = len(self.loader.batch_sampler.sampler) - (self.batches - 1) * self._size
-            return int(min(self._size, left))
-        return self._size
-
-
 class StepCounter:
     """Adds up one step after another."""
 
-    def __init__(self, expected: int) -> None:
+    def __init__(self, expected: int, flops_step: int) -> None:
+        self.flops = RunFlops(flops_step)
         self._expected = expected
         """The spec's samples in a step on one rank."""
         self.fetched: list[int | None] = []
         self.passes: list[ForwardPass] = []
         self.open: ForwardPass | None = None
         self.batch_dimension = 0
-        self.steps_without_count = 0
-        self.sample_is = self.token_is = ""
+        self._steps_without_count = 0
+        self._sample_is = self._token_is = ""
         self._other_passes: list[ForwardPass] = []
         self._source = "model"
         self._last_fetch = (0, 0)
@@ -155,7 +71,7 @@ class StepCounter:
         layer, tensors = sequence_first_layer(callee), self._inputs(callee, args, kwargs)
         if layer is None or not tensors:
             return
-        outer = _main_input(tensors).shape
+        outer = main_input(tensors).shape
 
         def compare(module: Any, inputs: Any) -> None:
             handle.remove()
@@ -176,7 +92,7 @@ class StepCounter:
         tensors = self._inputs(callee, args, kwargs)
         if not tensors:
             return
-        by_name, main = dict(tensors), _main_input(tensors)
+        by_name, main = dict(tensors), main_input(tensors)
         if len(counted.shape) < min(2, main.ndim):
             # Whatever came first was not the batch, but positions to embed or the like.
             counted.callee, counted.shape, counted.all_rows, counted.elements = callee, (), 0, 0
@@ -187,18 +103,32 @@ class StepCounter:
             counted.shape, counted.rows = main.size() if not main.is_nested else (rows,), rows
         counted.all_rows += rows
         counted.elements += main.numel()
-        if (tokens := self._tokens(main, by_name)) is not None:
-            if self._has_decoder and "labels" in by_name:  # as the built-in seq2seq task counts
-                tokens = tokens + (by_name["labels"] != _IGNORED_LABEL).count_nonzero()
-                self.token_is += ", or a label"
+        flops = self.flops.counting
+        if flops and flops.on_copy and isinstance(callee, torch.nn.Module):
+            flops.keep_call(callee, args, kwargs, main.numel())
+        tokens, token_is = count_tokens(
+            main, by_name, self._embedding, has_decoder=self._has_decoder
+        )
+        if tokens is not None:
+            self._token_is = token_is
             counted.tokens = tokens if counted.tokens is None else counted.tokens + tokens
+
+    def whole_batch(self, model: Any, batch: Any) -> None:
+        """A micro-batch as the loader gave it, where the model's calls are not seen."""
+        self.forward(model, (batch,), {}, repeated=False)
+        self.backward()
+
+    def backward(self) -> None:
+        """A backward pass begins, so the model's next call has another micro-batch."""
+        self.open = None
+        self.flops.backwards += 1
 
     def other_update(self) -> None:
         """The passes so far trained another optimizer's weights, usually on the same samples."""
         self._other_passes, self.passes, self.open = self.passes or self._other_passes, [], None
 
-    def end_step(self, *, decide: bool) -> tuple[int | None, Any, StepWork]:
-        """The step's samples, tokens and work. `decide` chooses what a sample is."""
+    def end_step(self, *, decide: bool) -> tuple[int | None, Any]:
+        """The step's samples and tokens. `decide` chooses what a sample is."""
         passes = self.passes or self._other_passes
         if decide:
             self._decide(passes)
@@ -208,26 +138,29 @@ class StepCounter:
             if counted.tokens is not None:
                 tokens = counted.tokens if tokens is None else tokens + counted.tokens
         samples = self._from_loader(elements) if self._source == "loader" else self._rows(passes)
-        self.steps_without_count += samples is None and not decide
+        self._steps_without_count += samples is None and not decide
         self.fetched, self.passes, self._other_passes, self.open = [], [], [], None
-        return samples, tokens, StepWork(samples or 0, elements, len(passes))
+        self.flops.end_step(StepWork(samples or 0, elements, len(passes)))
+        return samples, tokens
 
     @property
     def knows_samples(self) -> bool:
         return self._source != "nothing"
 
-    def unknown(self) -> dict[str, str]:
-        """Why a count is missing, by metric."""
-        reasons = {}
+    def describe(self, notes: Notes) -> None:
+        """Say what was taken as a sample and a token, or why a count is missing."""
         if not self.knows_samples:
-            reasons["samples_per_s"] = f"{self.sample_is}; {_USE_RECORDER}"
-        elif self.steps_without_count:
-            reasons["samples_per_s"] = f"the script changed its model or its data; {_USE_RECORDER}"
-        if not self.token_is:
-            reasons["tokens_per_s"] = (
-                f"the model's input holds no token ids; if it has tokens, {_USE_RECORDER}"
-            )
-        return reasons
+            notes.unknown["samples_per_s"] = f"{self._sample_is}; {_USE_RECORDER}"
+        else:
+            notes.taken_as["sample"] = self._sample_is
+            if self._steps_without_count:
+                changed = "the script changed its model or its data"
+                notes.unknown["samples_per_s"] = f"{changed}; {_USE_RECORDER}"
+        if self._token_is:
+            notes.taken_as["token"] = self._token_is
+        else:
+            no_ids = "the model's input holds no token ids"
+            notes.unknown["tokens_per_s"] = f"{no_ids}; if it has tokens, {_USE_RECORDER}"
 
     def _from_loader(self, elements: int) -> int | None:
         if samples := sum(size or 0 for size in self.fetched):
@@ -250,20 +183,20 @@ class StepCounter:
         matches = enough and all(p.rows in fetched for p in passes)
         if fetched and not (first and first == every and (matches or first == sum(fetched))):
             self._source = "loader"
-            self.sample_is = f"an item of the DataLoader's dataset; {sum(fetched):,} in a step"
+            self._sample_is = f"an item of the DataLoader's dataset; {sum(fetched):,} in a step"
         elif not first:
             self._source = "nothing"
-            self.sample_is = "neither a DataLoader's batch nor a tensor for the model was seen"
+            self._sample_is = "neither a DataLoader's batch nor a tensor for the model was seen"
         elif first != every and self._expected not in (first, every):
             self._source = "nothing"
-            self.sample_is = (
+            self._sample_is = (
                 f"the model is called several times before a backward pass, so a step may have "
                 f"{first:,} samples or {every:,}, and the spec's batch is neither"
             )
         else:
             self._source = "every call" if self._expected == every != first else "model"
             along = "second" if self.batch_dimension else "first"
-            self.sample_is = (
+            self._sample_is = (
                 f"an entry in the {along} dimension of the model's input, of shape "
                 f"{list(passes[0].shape)}; {self._rows(passes):,} in a step"
             )
@@ -277,20 +210,5 @@ class StepCounter:
             names = self._argument_names[type(module)] = []
             with suppress(TypeError, ValueError, AttributeError):
                 names += list(inspect.signature(type(module).forward).parameters)[1:]
-        named = dict(zip([*names, *map(str, range(len(args)))], args, strict=False))
+        named = dict(zip([*names, *map(str, range(len(args)))], args))
         return named_tensors(named | kwargs)
-
-    def _tokens(self, main: torch.Tensor, by_name: dict[str, torch.Tensor]) -> Any:
-        like_ids = self._embedding is not None and main.ndim == 2 and main.dtype in _TOKEN_TYPES
-        if not (like_ids or "input_ids" in by_name):
-            return None
-        mask = by_name.get("attention_mask")
-        if mask is not None and mask.shape == main.shape and not mask.is_floating_point():
-            self.token_is = "a position that `attention_mask` keeps"
-            return mask.count_nonzero()
-        padding = None if self._embedding is None else self._embedding.padding_idx
-        if padding is not None and "input_ids" not in by_name:
-            self.token_is = "an id in the model's input, other than the embedding's `padding_idx`"
-            return (main != padding).count_nonzero()
-        self.token_is = "an id in the model's input, including any padding"
-        return main.numel()

@@ -1,5 +1,7 @@
 """Finding a script's model, from the weights that its optimizers hold."""
 
+from __future__ import annotations
+
 import gc
 from collections.abc import Iterable
 
