@@ -1,6 +1,7 @@
 """The section on where time, memory and energy go."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from hpcbench.analysis.points import BOTTLENECK
 from hpcbench.analysis.reporting import describing, tables
@@ -115,7 +116,7 @@ def _operators(members: Sequence[Series]) -> Table:
     for series in members:
         runs = [*series.recommended.measurements, *reversed(series.measurements)]
         if traced := next((each for each in runs if each.operators), None):
-            rows = [dict(row) | {"name": one_line(row.name, 120)} for row in traced.operators]
+            rows = [asdict(row) | {"name": one_line(row.name, 120)} for row in traced.operators]
             whose = describing.of_series(series.short_label)
             groups.append(Group(f"On {series.sized(traced.size)}{whose}", rows))
     fields = [

@@ -151,11 +151,10 @@ def _starter(spec: Spec, slurm: dict[str, Any], limits: Limits) -> dict[str, Any
         "workload": workload,
         "batch": {"per_device": 8, "grad_accum": 1},
         "grid": grid | {"scaling": ["weak"], "repeats": 3},
-        **({"measure": {"max_time": "1m"}} if spec.workload.timing == "recorder" else {}),
+        **({"measure": {"max_time": "1m"}} if spec.workload.times_steps else {}),
         "slurm": {key: slurm[key] for key in Slurm.model_fields if key in slurm},
     }
-    words = " ".join([*(spec.workload.command or ()), *spec.workload.args])
-    if not (spec.workload.built_in or "_batch}" in words):
+    if not (spec.workload.built_in or "_batch}" in spec.workload.command_line):
         del values["batch"]  # it would be taken for the program's own, and its rates made from it
     return values
 

@@ -228,9 +228,9 @@ def _smoke_spec(spec: Spec, *, local: bool) -> Spec:
         "grid": grid,
         "batch": {"global_": run.global_batch} if run.scaling == "strong" else {},
         "measure": _SMOKE_STEPS,
-        # A program without the Recorder cannot be cut short, so it keeps its time.
+        # A program whose steps may not be seen cannot be cut short, so it keeps its time.
         "slurm": {"time": min(spec.slurm.time, _SMOKE_TIME)}
-        if spec.workload.timing == "recorder"
+        if spec.workload.requires_steps
         else {},
     }
     return spec.model_copy(

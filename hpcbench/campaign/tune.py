@@ -191,13 +191,13 @@ def _search_space(point: Spec, job: Job, planner: Planner) -> SearchSpace:
 def _check_program(job: Job) -> None:
     """Refuse a program that would run every trial alike, or whose trials cannot be compared."""
     workload = job.workload
-    if workload.timing == "wall":
+    if not (workload.times_steps or workload.output):
         raise SettingError(
             "workload.timing",
             "a run time does not say how many samples were trained; to tune, use workload.script "
             "or workload.output",
         )
-    words = " ".join([*(workload.command or ()), *workload.args])
+    words = workload.command_line
     if "{micro_batch}" not in words:
         raise SettingError(
             "workload.args", "tune sets the batch through {micro_batch}; pass that to the program"

@@ -98,6 +98,7 @@ class _Table:
         headings = [column.heading for column in self.sheet.columns]
         captions = " ".join([self.sheet.title, self.sheet.name, *headings])
         stated_scaling = self.options.scaling or scaling_in(captions)
+        note: str | None
         if self.value.role == "figure":
             note = self.speeds.settle_kind(self.series.values(), stated_scaling)
         else:

@@ -13,7 +13,7 @@ from hpcbench.spec import Spec
 from hpcbench.spec.run import Run
 from hpcbench.spec.slurm import Slurm
 from hpcbench.store.job import Job
-from hpcbench.store.program import program_warnings
+from hpcbench.store.program import program_findings
 from hpcbench.text import counted
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def as_findings(check: str, warnings: Iterable[Finding | str]) -> list[Finding]:
 
 def of_spec(spec: Spec, jobs: Sequence[Job]) -> Iterator[Finding]:
     """Raises `SettingError` for a mistake in the user's program that is certain."""
-    yield from as_findings("program", program_warnings(jobs))
+    yield from program_findings(jobs)
 
     output = spec.workload.output
     if output and output.unit_warning:

@@ -109,7 +109,7 @@ def _network(job: Job, nodes: Sequence[NodeTraffic], message_bytes: float) -> Ne
     reason = "no interface carried much traffic both ways"
     if job.workload.device != "cpu":
         return Network(reason=f"NCCL named no network, and {reason}", **facts)
-    if job.workload.timing == "recorder" and (name := nodes[0].gloo_interface):
+    if job.workload.requires_steps and (name := nodes[0].gloo_interface):
         # Nodes with one address are parts of one machine.
         is_one_machine = len({node.addresses.get(name) for node in nodes}) == 1
         interface = "lo" if is_one_machine else name
