@@ -195,8 +195,7 @@ def check_surroundings(planned: Plan, folder: Path) -> list[Finding]:
     """Refuse storage that nodes cannot see, or a torch that cannot use their GPUs."""
     devices = {job.workload.device for job in one_per_variant(planned.jobs)}
     device = "cuda" if "cuda" in devices else devices.pop()
-    warnings = check_environment(planned.spec, folder.absolute(), device=device)
-    return plan_findings.as_findings("environment", warnings)
+    return check_environment(planned.spec, folder.absolute(), device=device)
 
 
 def one_per_variant(jobs: list[Job]) -> list[Job]:

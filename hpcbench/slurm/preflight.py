@@ -13,6 +13,7 @@ import psutil
 
 import hpcbench
 from hpcbench.errors import SettingError
+from hpcbench.findings import Finding
 from hpcbench.slurm import job_python
 from hpcbench.slurm.client import on_cluster, try_query
 from hpcbench.slurm.limits import Limits, find_limits
@@ -50,7 +51,7 @@ def waits_for_ever(slurm: Slurm, shape: Resources, reason: str) -> bool:
     return any(key.startswith("grid.") for key, _ in exceeded)
 
 
-def check_environment(spec: Spec, folder: Path, *, device: str) -> list[str]:
+def check_environment(spec: Spec, folder: Path, *, device: str) -> list[Finding]:
     """Raise `SettingError` if jobs for the campaign in `folder` cannot work; return warnings."""
     slurm = spec.slurm
     if slurm.needs_account and not slurm.account:
@@ -176,32 +177,35 @@ def _memory_key(slurm: Slurm) -> str:
     return "slurm.mem" if slurm.mem else "slurm.mem_per_gpu"
 
 
-def _billing_warnings(spec: Spec) -> Iterator[str]:
+def _billing_warnings(spec: Spec) -> Iterator[Finding]:
     slurm = spec.slurm
     share = (slurm.cpus_per_node or 0) // slurm.gpus_per_node
     bill_counts_them = slurm.whole_nodes or slurm.billing.charges_extra_cores
     if 0 < share < max(spec.grid.cpus_per_gpu) and not bill_counts_them:
-        yield (
+        yield Finding(
+            "extra-cores",
             f"grid.cpus_per_gpu exceeds a GPU's share of {share} CPUs; many sites charge such a "
-            "job for more GPUs than it uses, which the cost shown does not count. If yours does, "
-            "set slurm.billing.extra_cores"
+            "job for more GPUs than it uses, which the cost shown does not count",
+            "if yours does, set slurm.billing.extra_cores",
         )
 
 
-def _setting_warnings(spec: Spec) -> Iterator[str]:
+def _setting_warnings(spec: Spec) -> Iterator[Finding]:
     """Of settings that will have no effect."""
     slurm = spec.slurm
     if slurm.memory_request == "none" and (slurm.mem or slurm.mem_per_gpu):
-        yield f"{_memory_key(slurm)} is left out, since this site takes no memory request"
+        message = f"{_memory_key(slurm)} is left out, since this site takes no memory request"
+        yield Finding("unused-setting", message)
     with_a_python = [name for name in slurm.modules if re.search("(?i)torch|python|conda", name)]
     if with_a_python and job_python.runs_hpcbenchs_python(spec):
-        yield (
-            f"slurm.modules loads {with_a_python[0]}, but the ranks run {sys.executable}; to use "
-            "the module's Python, add --set slurm.python=python"
+        yield Finding(
+            "unused-setting",
+            f"slurm.modules loads {with_a_python[0]}, but the ranks run {sys.executable}",
+            "to use the module's Python, add --set slurm.python=python",
         )
 
 
-def _check_python(spec: Spec, device: str) -> list[str]:
+def _check_python(spec: Spec, device: str) -> list[Finding]:
     """Refuse a Python that cannot run the ranks, if it is certain to start on nodes as here."""
     slurm = spec.slurm
     if job_python.runs_hpcbenchs_python(spec):
@@ -221,7 +225,8 @@ def _check_python(spec: Spec, device: str) -> list[str]:
             raise
         # A module often brings torch, but seldom all that a built-in workload needs.
         if spec.workload.built_in:
-            return [f"the jobs will fail unless their Python differs from the one here: {error}"]
+            message = f"the jobs will fail unless their Python differs from the one here: {error}"
+            return [Finding("job-python", message)]
     return []
 
 
@@ -238,7 +243,7 @@ def _is_the_same_on_nodes(slurm: Slurm, folder: Path) -> bool:
     return _is_only_this_machine(_compute_hosts(slurm))
 
 
-def _check_storage(spec: Spec, folder: Path) -> list[str]:
+def _check_storage(spec: Spec, folder: Path) -> list[Finding]:
     """Refuse a path that the compute nodes do not see, and warn of those that they may not."""
     mounts = _mounts()
     suspects = []
@@ -262,7 +267,8 @@ def _check_storage(spec: Spec, folder: Path) -> list[str]:
                 f"put it on a shared file system, or, {way_out}",
             )
     listed = "".join(f"\n  {described}" for _, described, _ in suspects)
-    return [f"compute nodes may not see what is on this node's own disk; {way_out}:{listed}"]
+    message = "compute nodes may not see what is on this node's own disk"
+    return [Finding("local-disk", message, f"{way_out}:{listed}")]
 
 
 def _mounts() -> dict[Path, str]:

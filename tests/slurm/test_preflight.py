@@ -21,7 +21,8 @@ def no_slurm(tmp_path, monkeypatch):
 
 
 def check(device="cpu", **sections):
-    return check_environment(Spec.model_validate(sections), Path("runs"), device=device)
+    findings = check_environment(Spec.model_validate(sections), Path("runs"), device=device)
+    return [str(finding) for finding in findings]
 
 
 def test_a_job_that_just_fits_passes():

@@ -24,11 +24,6 @@ def log_findings(findings: Iterable[Finding]) -> None:
         logger.warning("%s", finding)
 
 
-def as_findings(check: str, warnings: Iterable[Finding | str]) -> list[Finding]:
-    """The warnings, with this code for those that are plain text."""
-    return [Finding(check, each) if isinstance(each, str) else each for each in warnings]
-
-
 def of_spec(spec: Spec, jobs: Sequence[Job]) -> Iterator[Finding]:
     """Raises `SettingError` for a mistake in the user's program that is certain."""
     yield from program_findings(jobs)
