@@ -10,6 +10,7 @@ import pytest
 
 import hpcbench
 from hpcbench.launch.launchers import PROBE_FOLDER
+from hpcbench.spec import Spec
 from support import plain_training, pythons
 from support.plain_training import LENGTH, ROWS, STEP_S, WIDTH, WORDS
 from support.ranks import checks, job_environment, write_job
@@ -34,7 +35,7 @@ def python(request):
 
 def run(folder, workload, *, slurm=None, local=True, steps=6):
     """The one run of a campaign on 2 ranks, once it has ended."""
-    spec = hpcbench.Spec(
+    spec = Spec(
         workload={"device": "cpu"} | workload,
         grid={"gpus": 2, "cpus_per_gpu": 1},
         batch={"per_device": ROWS},
