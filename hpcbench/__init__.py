@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from hpcbench.workloads.prepare import prepare as prepare
     from hpcbench.workloads.profile import profile as profile
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "cancel": "hpcbench.campaign.cancel",
