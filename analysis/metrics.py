@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, Self
-
-from pydantic import BaseModel
 
 from hpcbench.probe.records import Checkpoint, StageMemory
 from hpcbench.store.result import Metrics, Result
@@ -112,10 +111,11 @@ class RunMetrics(Metrics):
                 continue
             if name == "memory":
                 for stage, memory in value.items():
-                    cells |= {f"{stage}_{key}_bytes": size for key, size in memory}
+                    cells |= {f"{stage}_{key}_bytes": size for key, size in vars(memory).items()}
             elif name in _NESTED_COLUMNS:
                 pattern = _NESTED_COLUMNS[name]
-                cells |= {pattern.format(key): each for key, each in dict(value).items()}
+                parts = value if isinstance(value, dict) else vars(value)
+                cells |= {pattern.format(key): each for key, each in parts.items()}
             else:
                 cells[name] = value
         return {name: float(value) for name, value in cells.items() if _is_number(value)}
@@ -139,12 +139,14 @@ def _combine(name: str, values: Sequence[Any], take_worst: bool) -> Any:
         return None
     first = known[0]
     take_worst = take_worst or name == "memory" or name.endswith("bytes")
-    if isinstance(first, BaseModel):
+    if isinstance(first, RunMetrics | StageMemory | Checkpoint):
         fields = {
             key: _combine(key, [getattr(each, key) for each in known], take_worst)
             for key in vars(first)
         }
-        return first.model_copy(update=fields)  # Unvalidated: a count's mean may be a fraction.
+        if isinstance(first, RunMetrics):
+            return first.model_copy(update=fields)  # Unvalidated: a count's mean may be a fraction.
+        return replace(first, **fields)
     if isinstance(first, dict):
         keys = dict.fromkeys(key for each in known for key in each)
         # Its keys are a task's or a stage's names, not fields, so the rule goes by its own.
