@@ -5,11 +5,12 @@ import hashlib
 import json
 import re
 import shutil
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
-from itertools import pairwise, product
+from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
 
@@ -39,6 +40,11 @@ _OTHER_VARIABLES = (
 """With `HPCBENCH_` in front, as a placeholder has in the environment, these are taken."""
 _OUTPUT_OPTION = re.compile(r"^-o$|(^|[\W_])(out(put|file)?|log(file)?|save|results?)([\W_]|$)")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
+_WITHOUT_TORCH = (
+    sys.stdlib_module_names - {"importlib", "runpy", "subprocess"}
+    | {"numpy", "scipy", "pandas", "sklearn", "jax", "flax", "optax", "tensorflow"}
+)  # fmt: skip
+"""Packages through which no program trains with PyTorch. Of any other, that cannot be known."""
 _MAX_FILES = 500
 _SOURCE_SUFFIXES = (".py", ".sh")
 
@@ -81,6 +87,10 @@ def program_findings(jobs: Sequence[Job]) -> list[Finding]:
             findings.append(Finding("unknown-placeholder", message, remedy))
     workload = jobs[0].workload
     trainer = Path(workload.script).name if workload.script else workload.module
+    if trainer and workload.requires_steps and _cannot_reach_torch(workload, Path(jobs[0].workdir)):
+        message = f"{trainer} imports nothing that uses PyTorch, so no step would be seen"
+        remedy = "to time it as a whole, set workload.timing to wall"
+        findings.append(Finding("no-torch", message, remedy))
     has_own_folder = {"attempt_dir", "run_id"} & _placeholders_in(workload.args)
     if trainer and workload.requires_steps and len(jobs) > 1 and not has_own_folder:
         message = (
@@ -208,18 +218,37 @@ def _is_source(path: Path) -> bool:
     return False
 
 
+def _cannot_reach_torch(workload: Workload, workdir: Path) -> bool:
+    """Whether all that the program imports is its own, or is known not to use torch."""
+    files = [Path(name) for name in fingerprint(workload, workdir)]
+    if not files or len(files) >= _MAX_FILES:
+        return False
+    roots = {workdir} if workload.module else {files[0].parent}
+    for path in files:
+        for name, homes in _imports(path, roots):
+            is_local = any(any(_module_files(home, name)) for home in homes)
+            if not is_local and name.partition(".")[0] not in _WITHOUT_TORCH:
+                return False
+    return True
+
+
 def _local_imports(path: Path, roots: set[Path]) -> Iterator[Path]:
+    for name, homes in _imports(path, roots):
+        for home in sorted(homes):
+            yield from _module_files(home, name)
+
+
+def _imports(path: Path, roots: set[Path]) -> Iterator[tuple[str, set[Path]]]:
+    """Each dotted name that a file imports, with the folders where it would be the user's own."""
     try:
         tree = ast.parse(path.read_bytes())
     except (OSError, SyntaxError, ValueError):
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            names, homes = [alias.name for alias in node.names], roots
+            for alias in node.names:
+                yield alias.name, roots
         elif isinstance(node, ast.ImportFrom):
-            names = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
             homes = set(path.parents[node.level - 1 : node.level]) if node.level else roots
-        else:
-            continue
-        for home, name in product(sorted(homes), names):
-            yield from _module_files(home, name)
+            for alias in node.names:
+                yield f"{node.module or ''}.{alias.name}".lstrip("."), homes

@@ -121,7 +121,7 @@ def test_refusals_name_the_line_and_the_remedy(old, new, message):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("helper", ["", "from hpcbench import Recorder"])
+@pytest.mark.parametrize("helper", ["", "from hpcbench import Recorder", "import mace.cli"])
 def test_a_script_that_would_end_without_a_result_gets_a_warning(helper):
     Path("train.py").write_text("import helper")
     Path("helper.py").write_text(helper)

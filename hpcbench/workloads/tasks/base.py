@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 
-from hpcbench.probe.sensors.batches import count_tokens
 from hpcbench.spec.workload import Workload
 from hpcbench.store.job import Prepared
 from hpcbench.workloads.data.cache import DataInfo
@@ -149,6 +148,8 @@ class Task(ABC):
 
     def tokens(self, batch: Tensors) -> Any:
         """The tokens that are not padding: a number, or a tensor that stays on its device."""
+        from hpcbench.probe.sensors.batches import count_tokens  # It imports torch.
+
         return count_tokens(batch["input_ids"], batch, has_decoder=self.has_decoder)[0]
 
     def targets(self, batch: Tensors) -> torch.Tensor:
