@@ -23,16 +23,22 @@ def on_import(callbacks: Mapping[str, OnImport]) -> None:
 class _Finder:
     def __init__(self, callbacks: Mapping[str, OnImport]) -> None:
         self._callbacks = callbacks
+        self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name not in self._callbacks:
+        # A later finder may ask all finders again, which must not give the callback a second call.
+        if name not in self._callbacks or name in self._finding:
             return None
         finders: list[Any] = sys.meta_path
-        for finder in finders[finders.index(self) + 1 :]:
-            spec: Any = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
-            if spec:
-                spec.loader = spec.loader and _Loader(spec, self._callbacks[name])
-                return spec
+        self._finding.add(name)
+        try:
+            for finder in finders[finders.index(self) + 1 :]:
+                spec: Any = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
+                if spec:
+                    spec.loader = spec.loader and _Loader(spec, self._callbacks[name])
+                    return spec
+        finally:
+            self._finding.discard(name)
         return None
 
 

@@ -70,7 +70,8 @@ def count_flops(
 
     Give it the model without its DDP, FSDP or `torch.compile` wrapper. It may be on any device.
     """
-    args, kwargs = tree_map_only(torch.Tensor, to_host, (tuple(args), dict(kwargs)))
+    with torch.inference_mode(False):  # a copy that is made in that mode takes no gradient
+        args, kwargs = tree_map_only(torch.Tensor, to_host, (tuple(args), dict(kwargs)))
     with _uncompiled(), counting(model, {}) as (twin, _, counter):
         outputs = twin(*args, **kwargs)
         counter.in_backward = True
