@@ -153,7 +153,11 @@ def _combine(name: str, values: Sequence[Any], take_worst: bool) -> Any:
         return {key: _combine(name, [each.get(key) for each in known], take_worst) for key in keys}
     if not isinstance(first, int | float):
         return first
-    numbers = [value for value in known if math.isfinite(value)]
+    return _combine_numbers(name, known, take_worst)
+
+
+def _combine_numbers(name: str, values: Sequence[float], take_worst: bool) -> float | None:
+    numbers = [value for value in values if math.isfinite(value)]
     if not numbers:
         return None
     if take_worst:

@@ -194,8 +194,8 @@ def _check_program(job: Job) -> None:
     if not (workload.times_steps or workload.output):
         raise SettingError(
             "workload.timing",
-            "a run time does not say how many samples were trained; to tune, use workload.script "
-            "or workload.output",
+            "a run time does not say how many samples were trained; to tune, remove timing: wall, "
+            "or set workload.output",
         )
     words = workload.command_line
     if "{micro_batch}" not in words:

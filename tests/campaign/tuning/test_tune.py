@@ -101,6 +101,13 @@ def test_a_broken_program_ends_the_search_with_its_own_cause():
     assert len(list(Path(FOLDER, "trials").iterdir())) == 1
 
 
+def test_a_command_that_shows_no_steps_ends_the_search_at_its_first_trial():
+    silent = {"command": ["true", "{micro_batch}"], "device": "cpu"}
+    shown = " ".join(hpcbench("tune", spec(workload=silent), "--local", status=1).stdout.split())
+    assert "no throughput or step time" in shown
+    assert len(list(Path(FOLDER, "trials").iterdir())) == 1
+
+
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
@@ -108,7 +115,10 @@ def test_a_broken_program_ends_the_search_with_its_own_cause():
         ({"tune": {"workload.seq_len": [8]}}, "tune.workload.seq_len: cannot be tuned"),
         ({"tune": {"workload.precision": ["fp7"]}}, "'fp7' is not a choice"),
         ({"workload": PLANTED | {"args": []}}, "through {micro_batch}"),
-        ({"workload": {"command": "train {micro_batch}"}}, "a run time does not say"),
+        (
+            {"workload": {"command": "train {micro_batch}", "timing": "wall"}},
+            "a run time does not say",
+        ),
         (
             {"workload": PLANTED | {"args": ["{micro_batch}"]}, "batch": {"global": 8}},
             "pass {grad_accum}",
