@@ -31,7 +31,7 @@ hpcbench.init("starter.yaml", site="generic")
 before = {{
     "package": hpcbench.__file__,
     "names": sorted(public_names("model.yaml", {CAMPAIGNS})),
-    "analyses": [json_of("analyze", folder, "--samples", "1M") for folder in {CAMPAIGNS}],
+    "analyses": [json_of("analyze", folder, "--samples=1M", "--margin=10%") for folder in {CAMPAIGNS}],
 }}
 print(json.dumps(before))
 """
@@ -93,7 +93,9 @@ def upgrade(cluster, tmp_path_factory):
             assert before["package"].startswith(str(packages))
 
             install(ROOT, packages)
-            analyses = [json_of("analyze", folder, "--samples", "1M") for folder in CAMPAIGNS]
+            analyses = [
+                json_of("analyze", folder, "--samples=1M", "--margin=10%") for folder in CAMPAIGNS
+            ]
             names = public_names("model.yaml", CAMPAIGNS)
             run(python, "-m", "hpcbench", "submit", "runs/model", "--wait", "--set=grid.repeats=3")
         finally:

@@ -221,4 +221,4 @@ def test_with_the_daemons_down_less_is_known_and_nothing_is_refused(site):
     with site.down("slurmctld"):
         assert find_limits(asked) == Limits(max_nodes=9, gpus_per_node=4)
         warnings = check_environment(Spec(), IN_MEMORY, device="cpu")
-    assert "the campaign folder" in warnings[0].message
+    assert "the campaign folder" in str(warnings[0])
