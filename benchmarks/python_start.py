@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-PROGRAMS = {"pass": 200, "import torch": 30}
+PROGRAMS = {"pass": 200, "import torch": 100}
 """Each program, and how many pairs of runs to time."""
 
 

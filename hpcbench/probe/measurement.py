@@ -206,12 +206,11 @@ class Measurement:
         self.tick(timeline.steps)
         if self._after_window:
             next(self._after_window, None)
-        elif not self.settings:
-            if timeline.steps % _READ_EVERY == 0:
-                timeline.read(wait=False)
-        elif timeline.steps >= self._next_check:
+        elif self.settings and timeline.steps >= self._next_check:
             proposal = stopping.decide(self.settings.stop, self._history())
             self._agree_on(str(timeline.steps), proposal)
+        elif timeline.steps % _READ_EVERY == 0:
+            timeline.read(wait=False)  # marks that pile up would set off full garbage collections
 
     def overrun(self) -> None:
         """Count a step after the measurement has ended, and raise `Overrun` after too many."""

@@ -22,7 +22,8 @@ def settled_from(times: Sequence[float], floor: int) -> int:
         return floor
     # Past the first few, a lone slow step is part of the job, and must not attract the cut.
     padded = [*times, times[-2]]
-    times = [*times[:_EARLY], *(sorted(padded[i - 1 : i + 2])[1] for i in range(_EARLY, count))]
+    neighbours = zip(padded[_EARLY - 1 :], padded[_EARLY:], padded[_EARLY + 1 :])
+    times = [*times[:_EARLY], *[sorted(three)[1] for three in neighbours]]
     centre, total, squares = times[-1], 0.0, 0.0
     errors = []
     for kept, seconds in enumerate(reversed(times[floor:]), 1):

@@ -134,23 +134,31 @@ class Timeline:
         return self._series
 
     def _add(self, marks: list[tuple[Lap, Any]], values: list[Any], launched: Any) -> None:
-        series = self._series
+        series, between = self._series, self._clock.between
         spent: dict[str, float] = {}
+        last, step_s = self._last, 0.0
         for lap, moment in marks:
-            seconds = self._clock.between(self._last, moment)
-            self._last = moment
-            if lap == "forward" and launched is not None and lap not in spent:
-                series.queued_s[len(series.time_s)] = max(0, self._clock.between(launched, moment))
-            spent[lap] = spent.get(lap, 0.0) + seconds
-            if lap == "wait" and series.first_wait_s is None:
+            seconds = between(last, moment)
+            last = moment
+            if lap == "forward":
+                if launched is not None and lap not in spent:
+                    series.queued_s[len(series.time_s)] = max(0, between(launched, moment))
+                if self._keep_batches:
+                    series.batch_s.append(seconds)
+            elif lap == "wait" and series.first_wait_s is None:
                 series.first_wait_s = seconds
-            if lap == "forward" and self._keep_batches:
-                series.batch_s.append(seconds)
-        for name in spent.keys() - series.laps.keys() - {"other", "setup"}:
-            series.laps[name] = [0.0] * len(series.time_s)
+            spent[lap] = spent.get(lap, 0.0) + seconds
+        self._last = last
+        for name, seconds in spent.items():
+            if name not in _IN_NO_STEP:
+                step_s += seconds
+            if name not in series.laps and name not in ("other", "setup"):
+                series.laps[name] = [0.0] * len(series.time_s)
         for name, column in series.laps.items():
             column.append(spent.get(name, 0.0))
-        series.time_s.append(sum(spent[lap] for lap in spent if lap not in _IN_NO_STEP))
-        for numbers, value in zip((series.samples, series.tokens, series.loss), values):
-            numbers.append(None if value is None else float(value))
-        series.skipped.append(bool(values[-1]))
+        series.time_s.append(step_s)
+        samples, tokens, loss, skipped = values
+        series.samples.append(None if samples is None else float(samples))
+        series.tokens.append(None if tokens is None else float(tokens))
+        series.loss.append(None if loss is None else float(loss))
+        series.skipped.append(bool(skipped))
