@@ -30,7 +30,7 @@ MEMORY_KILL = (
 )
 """How SLURM reports a kill for memory in `launch.log`."""
 
-StopReason = Literal["signal", "cancel", "time-limit", "hang", "edit", "lost"]
+StopReason = Literal["signal", "cancel", "time-limit", "hang", "edit", "lost", "protected-file"]
 _R = TypeVar("_R")
 
 

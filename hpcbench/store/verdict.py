@@ -17,6 +17,7 @@ Cause = Literal[
     "disk",
     "environment",
     "invalid",
+    "protected-file",
     "lost",
     "error",
 ]

@@ -29,7 +29,7 @@ _BY_STATE: dict[str, Cause] = {
     "DEADLINE": "time-limit",
     "OUT_OF_MEMORY": "host-oom",
 }
-_BY_STOP: dict[str, Cause] = {"edit": "invalid", "lost": "lost"}
+_BY_STOP: dict[str, Cause] = {"edit": "invalid", "lost": "lost", "protected-file": "protected-file"}
 _FAILED_NODE = re.compile(r"[Nn]ode failure on (\S+)")
 _CANCELLED = re.compile(r"\*\*\* JOB .*CANCELLED AT(?!.*DUE (?i:TO (?!SIGNAL)))")
 

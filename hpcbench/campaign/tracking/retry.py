@@ -16,6 +16,7 @@ _ADVICE: dict[Cause, str] = {
     "disk": "free some space or quota, then add --force",
     "shared-memory": "lower the workers with --set workload.loader_workers=N, or raise slurm.mem",
     "invalid": "fix what is named above, then add --force",
+    "protected-file": "if the run may change it, add --set 'workload.writes=[PATH]'",
     "error": "read the log and fix the cause, then add --force or --set",
 }
 
