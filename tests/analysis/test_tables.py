@@ -40,7 +40,7 @@ FORMS = {
     "clean": CLEAN,
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
-    "utf-16 without a bom": CLEAN.encode("utf-16-le"),
+    "big-endian utf-16": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "semicolons and decimal commas": "GPUs;Time [s]\n1;3723,5\n2;1900\n4;1000,25\n",
     "excel's separator line": "sep=;\ngpus;time (s)\n1;3.723,5\n2;1.900\n4;1.000,25\n",

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from charset_normalizer import from_bytes
 
+from hpcbench.decoding import decode
 from hpcbench.errors import SettingError
-from hpcbench.files import ENCODINGS
 from hpcbench.workloads.data import local_files
 from hpcbench.workloads.data.columns import USUAL_NAMES
 
@@ -42,12 +41,12 @@ def stream_file(path: Path, named: Collection[str]) -> Any:
         start = stream.read(_HEAD_BYTES)
     if len(start) == _HEAD_BYTES:  # end on a whole character, in UTF-8 and in UTF-16
         start = start[: len(start.rstrip(_NOT_ASCII)) // 2 * 2]
-    match = from_bytes(start, cp_isolation=ENCODINGS).best()
-    if match is None or "\0" in (head := str(match)):
-        raise SettingError(_KEY, f"{path} is not a text file in UTF-8, UTF-16 or Windows-1252")
+    try:
+        head, encoding = decode(start)
+    except ValueError as error:
+        raise SettingError(_KEY, f"{path} is {error}") from None
     if not head.strip():
         return []
-    encoding = "utf-8-sig" if match.encoding == "utf_8" else match.encoding
     options = {"streaming": True, "encoding": encoding, "encoding_errors": "replace"}
     if kind == "csv":
         # The header is read as a row: pandas then refuses a longer row, where it would cut it.
