@@ -2,7 +2,6 @@
 
 import gc
 import json
-import shutil
 import tempfile
 from importlib.resources import files
 from pathlib import Path
@@ -18,22 +17,13 @@ from hpcbench.analysis.reporting.sections import comparison_document, scaling_do
 from hpcbench.analysis.reporting.table_files import as_csv, as_latex
 from hpcbench.analysis.reporting.tables import Table
 from hpcbench.analysis.study import Study
-from hpcbench.atomic_files import draft_name, write_atomic
 from hpcbench.errors import InputError
-from hpcbench.files import read_record
 from hpcbench.store.folder import is_campaign
+from hpcbench.store.user_files import files_folder as files_folder
+from hpcbench.store.user_files import write_with_folder
 from hpcbench.text import one_line
 
-_MARKER = "written-by-hpcbench"
-"""A keyword in the PDF's metadata: only a file that holds it is ever replaced."""
-_FILE_LIST = ".hpcbench.json"
-"""Lists the files of the folder that the last report wrote."""
-_LARGEST_REPORT_BYTES = 256 * 2**20
 _PAPERS = {"a4": "a4", "letter": "us-letter"}
-
-
-def files_folder(pdf: Path) -> Path:
-    return pdf.with_name(f"{pdf.stem}-files")
 
 
 def write_report(
@@ -51,21 +41,14 @@ def write_report(
             document = comparison_document(subject)
         document.title = one_line(title or "", 200) or document.title
         names = write_files(document, Path(scratch))
-        publish(pdf, typeset(document, Path(scratch), paper), Path(scratch), names)
-    return pdf
+        return publish(pdf, typeset(document, Path(scratch), paper), Path(scratch), names)
 
 
-def publish(pdf: Path, compiler: typst.Compiler, scratch: Path, names: list[str]) -> None:
-    """Write the PDF, and copy the files that go beside it from `scratch`."""
+def publish(pdf: Path, compiler: typst.Compiler, scratch: Path, names: list[str]) -> Path:
+    """Write the PDF, and the files that go beside it from `scratch`. Returns where it is."""
     content = compiler.compile()
     assert isinstance(content, bytes)
-    _replace_files(scratch, names, files_folder(pdf))
-    draft = draft_name(pdf)
-    try:
-        draft.write_bytes(content)
-        draft.replace(pdf)
-    finally:
-        draft.unlink(missing_ok=True)
+    return write_with_folder(pdf, content, {name: (scratch / name).read_bytes() for name in names})
 
 
 def destination(output: Path, name: str, paper: str) -> Path:
@@ -75,19 +58,7 @@ def destination(output: Path, name: str, paper: str) -> Path:
     pdf = output / name if output.is_dir() else output
     if pdf.suffix.lower() != ".pdf":
         raise InputError(f"{pdf}: the report is a PDF; give -o a name that ends in .pdf")
-    if pdf.exists() and not _is_replaceable(pdf):
-        raise _not_ours(pdf)
     return pdf
-
-
-def _not_ours(path: Path) -> InputError:
-    return InputError(f"{path}: exists, and hpcbench did not write it; move it, or use -o FILE")
-
-
-def _is_replaceable(pdf: Path) -> bool:
-    size = pdf.stat().st_size
-    readable = pdf.is_file() and size <= _LARGEST_REPORT_BYTES
-    return readable and (size == 0 or _MARKER.encode() in pdf.read_bytes())
 
 
 def write_files(document: ReportDocument, folder: Path) -> list[str]:
@@ -119,7 +90,6 @@ def typeset(document: ReportDocument, folder: Path, paper: str, zoom: float = 1)
         "title": document.title,
         "subtitle": document.subtitle,
         "footer": f"{one_line(document.title, 80)} · hpcbench {__version__}",
-        "marker": _MARKER,
         "paper": _PAPERS[paper],
         "zoom": zoom,
         "blocks": document.blocks,
@@ -134,19 +104,3 @@ def typeset(document: ReportDocument, folder: Path, paper: str, zoom: float = 1)
         # The machine's fonts are searched only for scripts that the shipped ones lack.
         ignore_system_fonts=max(text) < "\u2e80",
     )
-
-
-def _replace_files(scratch: Path, names: list[str], folder: Path) -> None:
-    """Replace the last report's files, and touch no others."""
-    listed = (read_record(folder / _FILE_LIST) or {}).get("files")
-    present = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
-    ours = {name for name in present if isinstance(listed, list) and name in listed}
-    in_the_way = [folder / name for name in names if name in present - ours]
-    if in_the_way or folder.is_file():
-        raise _not_ours(in_the_way[0] if in_the_way else folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in ours:
-        (folder / name).unlink()
-    write_atomic(folder / _FILE_LIST, json.dumps({"files": names}), sync=False)
-    for name in names:
-        shutil.copyfile(scratch / name, folder / name)

@@ -8,7 +8,7 @@
 #let body-size = 10.5pt * zoom
 #let small = 9pt * calc.min(1, zoom + 0.04)
 
-#set document(title: report.title, keywords: (report.marker,), date: none)
+#set document(title: report.title, date: none)
 #set text(font: ("Libertinus Serif", "DejaVu Sans"), size: body-size, lang: "en", hyphenate: false)
 #set par(leading: 0.58em, spacing: 0.95em)
 #set list(indent: 0.2em, spacing: 0.62em)

@@ -10,7 +10,7 @@ from hpcbench.analysis.request.request_tables import FORMS, Form
 from hpcbench.atomic_files import write_once
 from hpcbench.errors import InputError
 
-__all__ = ["STARTER", "pdf_of", "request", "write_starter"]
+__all__ = ["STARTER", "cost", "request", "write_pages", "write_starter"]
 
 PathLike = str | os.PathLike[str]
 
@@ -26,21 +26,30 @@ def request(
 
     The text and tables go in a folder beside the PDF, with `form` also in that call's columns.
     """
-    from hpcbench.analysis.request.pages import write_request  # Loads matplotlib and Typst.
-
     if form not in (None, *FORMS):
         raise InputError(f"--form: {form} is neither eurohpc nor nhr")
-    path = Path(file).expanduser()
-    proposal = cost_proposal(read_proposal(path))
-    write_request(proposal, pdf_of(path, output, paper), form, paper)
+    proposal = cost(file)
+    write_pages(proposal, file, output, form, paper)
     return proposal
 
 
-def pdf_of(file: Path, output: PathLike | None, paper: str) -> Path:
-    from hpcbench.analysis.reporting.pdf import destination
+def cost(file: PathLike) -> Proposal:
+    """The hours of the proposal in `file`. Nothing is written."""
+    return cost_proposal(read_proposal(Path(file).expanduser()))
 
-    place = file.parent if output is None else Path(output).expanduser()
-    return destination(place, f"{file.stem}.pdf", paper)
+
+def write_pages(
+    proposal: Proposal, file: PathLike, output: PathLike | None, form: Form | None, paper: str
+) -> Path:
+    """Write the PDF and its folder for the proposal in `file`, and return where the PDF is."""
+    from hpcbench.analysis.reporting.pdf import destination  # Loads matplotlib and Typst.
+    from hpcbench.analysis.request.pages import write_request
+
+    path = Path(file).expanduser()
+    place = path.parent if output is None else Path(output).expanduser()
+    pdf = destination(place, f"{path.stem}.pdf", paper)
+    write_request(proposal, pdf, form, paper)
+    return pdf
 
 
 def write_starter(file: Path) -> None:

@@ -36,9 +36,9 @@ def request(
     ] = False,
 ) -> None:
     """Add up a proposal's experiments, and write its two pages."""
-    from hpcbench.analysis.reporting.pdf import files_folder
     from hpcbench.analysis.request import api as command
     from hpcbench.analysis.request.proposal_findings import findings_of
+    from hpcbench.store.user_files import files_folder
 
     again = f"hpcbench request {shlex.quote(str(file))}"
     if not starter and not file.exists():
@@ -51,15 +51,17 @@ def request(
         command.write_starter(file)
         say(f"Wrote {file}. Edit it, and then run: {again}")
         return
-    proposal = command.request(file, output, form=form, paper=paper)
+    proposal = command.cost(file)
     findings = findings_of(proposal)
     caveats = [str(finding) for finding in findings]
     if as_json:
+        if output or form:  # each of these asks for a file by name
+            command.write_pages(proposal, file, output, form, paper)
         said = {"caveats": caveats, "findings": [asdict(finding) for finding in findings]}
         print_json(proposal.to_dict() | said)
         return
+    pdf = command.write_pages(proposal, file, output, form, paper)
     _show(proposal, caveats)
-    pdf = command.pdf_of(file, output, paper)
     print(f"\nText and tables: {files_folder(pdf)}\nRequest: {pdf}")
 
 

@@ -193,8 +193,9 @@ def test_only_hpcbenchs_own_files_are_replaced(tmp_path, monkeypatch):
         ("other-files/table-1-weak-scaling.csv", "other.pdf"),
     ]:
         (tmp_path / mine).write_text("mine")
-        with pytest.raises(InputError, match="hpcbench did not write it"):
-            report(table, output)
+        written = report(table, output)
+        assert written.name == output.replace(".pdf", ".new.pdf")
+        assert "7 samples/s" in text_of(written)
         assert (tmp_path / mine).read_text() == "mine"
     with pytest.raises(InputError, match=r"ends in \.pdf"):
         report(table, table)

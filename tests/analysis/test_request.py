@@ -319,7 +319,7 @@ def test_the_most_experiments_still_fit_two_pages(tmp_path):
         rows.append({"name": name, "from": f"{n}.csv", "samples": "1M"})
     text = json.dumps({"slurm": {"site": "lumi"}, "experiments": rows})
     (path := tmp_path / "p.yaml").write_text(text)
-    found = json.loads(invoke("request", path, "--json", "--paper", "letter"))
+    found = json.loads(invoke("request", path, "--json", "--paper", "letter", "-o", tmp_path))
     pages = pages_of(tmp_path / "p.pdf")
     assert len(found["experiments"]) == 30 and len(pages) == 2
     assert all(row["name"] in pages[0] for row in rows) and "left out" in pages[1]
