@@ -112,7 +112,7 @@ def _redact(value: Any, key: str, found: list[str], *, variables: bool) -> Any:
             for flag, word in zip([key, *flags], value, strict=False)
         ]
     section, _, name = key.rpartition(".")
-    if _is_secret(name, text := str(value)):
+    if is_secret(name, text := str(value)):
         found.append(text)
         return REDACTED
     if variables and section.rpartition(".")[2] == "env" and not _is_harmless(name, text):
@@ -123,7 +123,7 @@ def _redact(value: Any, key: str, found: list[str], *, variables: bool) -> Any:
     return _scrub(_hide_variables(text) if variables else text, found, one_word=not is_shell)
 
 
-def _is_secret(name: str, value: str) -> bool:
+def is_secret(name: str, value: str) -> bool:
     """Whether a setting's name, with its value, says that it is a credential."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     before, last = ["", "", *words][-2:]
@@ -156,12 +156,12 @@ def _scrub(text: str, found: list[str], *, one_word: bool = False) -> str:
     for named in _NAMED.finditer(text):
         name, sign = named["name"], named["sign"]
         is_setting = sign.strip() or name.startswith("--")
-        if named.start() < end or not (is_setting and _is_secret(name, "x" * _LONG_KEY)):
+        if named.start() < end or not (is_setting and is_secret(name, "x" * _LONG_KEY)):
             continue
         extent = _AFTER_COLON if ":" in sign else _SHELL_WORD
         if one_word and not text[: named.start()].strip("+"):
             extent = _WHOLE_REST
-        if (value := extent.match(text, named.end())) and _is_secret(name, value[0]):
+        if (value := extent.match(text, named.end())) and is_secret(name, value[0]):
             parts += [text[end : value.start()], hide(value[0])]
             end = value.end()
     return _RECOGNISED.sub(lambda match: hide(match[0]), "".join([*parts, text[end:]]))
