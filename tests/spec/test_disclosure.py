@@ -95,4 +95,4 @@ def test_every_mapping_and_command_line_of_the_spec_counts_as_free_text():
     assert unlisted == {"grid.vary", "tune"}  # whose own keys are those of the spec
     lists = {key for key, kind in keys.items() if kind == tuple[str, ...]}
     unlisted = {key for key in lists if not disclosure.WORD_LISTS.search(key)}
-    assert "workload.args" in lists and unlisted == set()
+    assert "workload.args" in lists and unlisted == {"slurm.setup"}  # which is never shown
