@@ -53,8 +53,8 @@ _LAYOUTS = (
 )
 
 
-def write_request(proposal: Proposal, output: Path, form: Form | None, paper: str) -> None:
-    """Write the PDF at `output`, in the roomiest layout that fits, and its folder of files."""
+def write_request(proposal: Proposal, output: Path, form: Form | None, paper: str) -> Path:
+    """Write the PDF, in the roomiest layout that fits, and its folder. Returns where it is."""
     with tempfile.TemporaryDirectory(prefix="hpcbench-") as scratch, canvas.styled():
         folder, figure = Path(scratch), _figure(proposal)
         whole = _document(proposal, figure, _LAYOUTS[0])
@@ -72,8 +72,7 @@ def write_request(proposal: Proposal, output: Path, form: Form | None, paper: st
         for layout in (_ONE_PAGE, *_LAYOUTS) if len(proposal.benchmarks) < 2 else _LAYOUTS:
             compiler = pdf.typeset(_document(proposal, figure, layout), folder, paper, layout.zoom)
             if json.loads(compiler.query("<pages>", field="value", one=True)) <= layout.pages:
-                pdf.publish(output, compiler, folder, names)
-                return
+                return pdf.publish(output, compiler, folder, names)
     raise InputError(
         f"{output}: the request does not fit on {MOST_PAGES} pages; shorten the experiments' "
         "names, or join those alike with `runs`"
