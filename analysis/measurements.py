@@ -86,7 +86,9 @@ class Setup:
 
     @property
     def traits(self) -> Traits:
-        return displayed(self.identity)
+        if self.method.is_table:  # The user wrote it to be read.
+            return self.identity
+        return displayed(self.identity, self.named)
 
     @property
     def global_batch(self) -> int | None:

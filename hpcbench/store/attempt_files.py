@@ -13,6 +13,7 @@ from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 from hpcbench.atomic_files import write_once
 from hpcbench.files import Record
 from hpcbench.findings import Finding
+from hpcbench.probe.settings import STOPPED
 from hpcbench.store.verdict import Cause
 
 LAUNCH_LOG = "launch.log"
@@ -23,6 +24,8 @@ WARNINGS = "warnings.jsonl"
 """What the first node saw while it started the ranks: one `Finding` a line."""
 CANCELLED = "cancelled"
 """An empty file, left by `hpcbench cancel`."""
+SUSPENDED = "suspended"
+"""Left in an attempt's folder when its job is woken, as from a suspension."""
 
 MEMORY_KILL = (
     r"oom[-_]kill event|OOM Killed|Exceeded (?:job|step) memory limit|exceeded memory limit \(|"
@@ -117,6 +120,21 @@ def add_launch_warning(folder: Path, warning: Finding) -> None:
 
 def launch_warnings(folder: Path) -> list[Finding]:
     return _valid(Finding, read_ends(folder / WARNINGS).splitlines())
+
+
+def note_wake_up(folder: Path, *_: object) -> None:
+    """A handler for SIGCONT, which adds one byte for each."""
+    with suppress(OSError), (folder / SUSPENDED).open("ab") as marks:
+        marks.write(b"\n")
+
+
+def was_suspended(folder: Path) -> bool:
+    """SLURM also sends one SIGCONT just before it stops a job."""
+    try:
+        wake_ups = max(1, (folder / SUSPENDED).stat().st_size)
+    except OSError:
+        return False
+    return wake_ups > 1 or not (folder / STOPPED).exists()
 
 
 def rank_errors(folder: Path) -> list[RankError]:

@@ -11,10 +11,10 @@ from typing import Any
 
 from hpcbench.errors import InputError
 from hpcbench.nested import flatten
-from hpcbench.redaction import redact, redact_words
+from hpcbench.spec.disclosure import shown
 from hpcbench.spec.slurm import Slurm
 from hpcbench.spec.workload import Workload
-from hpcbench.store.folder import SMOKE, Campaign
+from hpcbench.store.folder import SMOKE, Attempt, Campaign
 from hpcbench.store.result import Result
 
 Traits = tuple[tuple[str, str], ...]
@@ -27,10 +27,8 @@ _SOFTWARE = ("torch", "transformers", "accelerate", "peft", "cuda", "rocm", "ncc
 """The versions that can change a speed."""
 _PLACEMENT = {"site", "partition", "constraint", "gpu_type", "gpus_per_node"}
 _ENVIRONMENT = {"modules", "env", "setup", "launcher", "container", "srun_args"}
-
-
-class _Words(str):
-    """A list, written as a shell would take it."""
+_STARTING = {"python", "torchrun_args", "bind", "physical_cores", "hostname_suffix"}
+"""These are traits only where they are not at their default."""
 
 
 def as_traits(values: Mapping[str, Any], prefix: str = "") -> Traits:
@@ -40,12 +38,9 @@ def as_traits(values: Mapping[str, Any], prefix: str = "") -> Traits:
 
 
 @lru_cache(maxsize=4096)
-def displayed(traits: Traits) -> Traits:
-    """The traits with credentials redacted."""
-    return tuple(
-        (key, redact_words(text, key) if isinstance(text, _Words) else redact(text, key))
-        for key, text in traits
-    )
+def displayed(traits: Traits, varied: tuple[str, ...] = ()) -> Traits:
+    """The traits as a document may show them. Those that were `varied` are labels."""
+    return tuple((key, shown(text, key, as_label=key in varied)) for key, text in traits)
 
 
 def asked_traits(result: Result) -> Traits:
@@ -90,7 +85,17 @@ def cluster_traits(campaign: Campaign, slurm: Slurm) -> Traits:
     settings = slurm.model_dump(mode="json", include=keys) | {
         "env": dict(sorted(slurm.env.items()))
     }
+    settings |= slurm.model_dump(mode="json", include=_STARTING, exclude_defaults=True)
     return as_traits({SMOKE: "test" if campaign.is_smoke else None, "slurm": settings})
+
+
+def attempt_traits(campaign: Campaign, attempt: Attempt) -> Traits:
+    """Those of one attempt, which a later spec or `resubmit --set` may have made its own."""
+    try:
+        slurm = attempt.job().slurm
+    except InputError:  # Its record is lost.
+        slurm = campaign.spec.slurm
+    return cluster_traits(campaign, slurm)
 
 
 @lru_cache(maxsize=256)
@@ -111,5 +116,5 @@ def _workload(stored_json: str, timing: str) -> dict[str, Any]:
 
 def _text(value: object) -> str:
     if isinstance(value, list):
-        return _Words(shlex.join(map(_text, value)))
+        return shlex.join(map(_text, value))
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

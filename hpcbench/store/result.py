@@ -210,6 +210,7 @@ class Result(Record):
     invalid: list[Finding] = []
     """If any, the attempt ran, but not as asked, and its figures must not be used."""
     warnings: list[Finding] = []
+    """With the severity `error`, the run is done, but its speed enters no analysis."""
     unknown: dict[str, str] = {}
     """For a key that is null: the reason, and what would let it be measured."""
     straggler: Straggler | None = None
@@ -234,6 +235,11 @@ class Result(Record):
     job_id: str | None = None
     finished: str | None = None
     """UTC, in ISO 8601."""
+
+    @property
+    def kept_out(self) -> list[Finding]:
+        """Why the speed of a valid result must enter no efficiency and no hours."""
+        return [finding for finding in self.warnings if finding.severity == "error"]
 
     def explanations(self) -> dict[str, str]:
         """What was taken as the model, a step and a sample, and why any figure is missing."""

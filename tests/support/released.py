@@ -4,7 +4,9 @@ import re
 
 import pytest
 
-CORRECTED: dict[str, str] = {}
+CORRECTED: dict[str, str] = {
+    r"/series/\d+/settings/slurm\.setup": "set-up lines may hold a credential, and are not shown",
+}
 """The released results that were wrong: a pattern of their paths, and why they changed."""
 
 _PROSE = r".*/(caveats/\d+|message)"

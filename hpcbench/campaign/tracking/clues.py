@@ -62,6 +62,8 @@ class Evidence:
     """Earliest first."""
     invalid: str = ""
     """What its result's self-checks found."""
+    failed_checks: Sequence[str] = ()
+    """The codes of those checks."""
     damaged: str = ""
     """Why its result cannot be read."""
 

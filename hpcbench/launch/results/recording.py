@@ -14,8 +14,8 @@ from hpcbench.launch.results.metrics import Figures
 from hpcbench.launch.results.program_result import program_result
 from hpcbench.probe.facts import RankReport
 from hpcbench.probe.settings import FACTS, PROGRESS, STOPPED
-from hpcbench.store.attempt_files import Started, launch_warnings, node_ends
-from hpcbench.store.job import SUSPENDED, Job
+from hpcbench.store.attempt_files import Started, launch_warnings, node_ends, was_suspended
+from hpcbench.store.job import Job
 from hpcbench.store.program import argument_files
 from hpcbench.store.result import Result
 
@@ -63,7 +63,7 @@ def record_program(attempt: RunningAttempt) -> None:
 def _completed(result: Result, job: Job, folder: Path, job_id: str | None) -> Result:
     """With what only the launch knows."""
     warnings = [*result.warnings, *launch_warnings(folder)]
-    if (folder / SUSPENDED).exists():
+    if was_suspended(folder):
         message = "the job was suspended for a time, which its figures may include"
         warnings.append(Finding("suspended", message))
     started = Started.read(folder)
