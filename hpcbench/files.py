@@ -1,6 +1,7 @@
 """Reading people's text files, and hpcbench's own records."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,20 @@ class Record(BaseModel):
     """Something stored in a campaign folder. Unknown keys are ignored, so keys can be added."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, serialize_by_alias=True)
+
+
+def user_path(given: str | os.PathLike[str], base: Path = Path()) -> Path:
+    """A path that the user wrote, with a leading `~` or `~user` expanded.
+
+    An unknown user is refused, unless `base` holds a file or folder of that very name.
+    """
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises
+    first = path.parts[0] if path.parts else ""
+    if first.startswith("~") and not os.path.lexists(base / first):
+        if first == "~":
+            raise InputError(f"{path}: your home folder is unknown; set $HOME")
+        raise InputError(f"{path}: there is no user {first[1:]}; did you mean ~/{str(path)[1:]}?")
+    return path
 
 
 def read_text(path: Path, limit_bytes: int) -> str:

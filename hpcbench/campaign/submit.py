@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
@@ -16,6 +17,7 @@ from hpcbench.campaign.submitting.waiting import keep_trying
 from hpcbench.campaign.tracking.run_status import Status
 from hpcbench.campaign.tracking.tracker import read_status
 from hpcbench.errors import InputError, SettingError
+from hpcbench.files import user_path
 from hpcbench.redaction import redact
 from hpcbench.slurm.client import on_cluster
 from hpcbench.slurm.submitter import require_sbatch, vet
@@ -58,7 +60,7 @@ def submit(
     retries transient failures until every run has ended.
     """
     spec = plan.with_site_variables(as_spec(spec))
-    folder = Path(out) if out is not None else plan.default_folder(spec)
+    folder = user_path(out) if out is not None else plan.default_folder(spec)
     if not smoke:
         return start_campaign(spec, folder, kind="benchmark", local=local, wait=wait)
     require_folder(folder)
@@ -77,17 +79,21 @@ def start_campaign(
     local: bool = False,
     wait: bool = False,
     planner: Planner | None = None,
+    before_sending: Callable[[Campaign], None] | None = None,
 ) -> Status:
     """Put the spec's runs on record in `folder`, and send those that have never been sent.
 
     A campaign that is there already keeps its own kind. A caller that has fitted the spec to the
-    cluster passes its `planner`, which saves a second survey.
+    cluster passes its `planner`, which saves a second survey. `before_sending` is called once
+    every check has passed and the runs are on record.
     """
     planner = planner or Planner(spec.slurm, local=local)
     require_folder(folder)
     with spec.locating():
         cancels = CancelWatch(folder)
         campaign, runs = _open_or_start(spec, folder, kind, planner)
+        if before_sending:
+            before_sending(campaign)
         request = Request(only=frozenset(run.id for run in runs), retry=False)
         decisions = send_runs(campaign, request, cancels, planner)
         if kind == "benchmark" and not (decisions or cancels.among(run.id for run in runs)):

@@ -4,6 +4,9 @@ import gc
 import logging
 import os
 import sys
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,6 +18,24 @@ from hpcbench.errors import HpcbenchError
 
 _USE_UTF8 = "use UTF-8 for names and the locale, as with `export LC_ALL=C.UTF-8`"
 
+
+def _with_user_paths(command: Callable[..., object]) -> Callable[..., object]:
+    """A shell leaves the `~` in `--out=~/runs`, and in `~runs/x` if there is no such user."""
+
+    def expanded(value: object) -> object:
+        from hpcbench.files import user_path
+
+        if isinstance(value, list):
+            return [expanded(item) for item in value]
+        return user_path(value) if isinstance(value, Path) else value
+
+    @wraps(command)
+    def run(**arguments: object) -> object:
+        return command(**{name: expanded(value) for name, value in arguments.items()})
+
+    return run
+
+
 app = typer.Typer(
     help="Measure how training scales on a SLURM cluster, and report it.",
     no_args_is_help=True,
@@ -23,6 +44,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for module in (specs, plans, check, workloads, tune, campaigns, reports, proposals):
+    for registered in module.app.registered_commands:
+        assert registered.callback
+        registered.callback = _with_user_paths(registered.callback)
     app.add_typer(module.app)
 
 

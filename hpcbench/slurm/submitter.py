@@ -10,7 +10,7 @@ from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hpcbench.atomic_files import write_atomic
+from hpcbench.atomic_files import write_atomic, writing
 from hpcbench.errors import HpcbenchError, InputError
 from hpcbench.slurm import batch_script, queue
 from hpcbench.slurm.client import SlurmError, on_cluster, query, scrubbed_environment
@@ -273,7 +273,7 @@ def _sbatch_held(
     executor.update_parameters(**batch_script.parameters(array, submission.name))
     try:
         # submitit prints what it then raises.
-        with redirect_stderr(io.StringIO()), scrubbed_environment():
+        with redirect_stderr(io.StringIO()), scrubbed_environment(), writing(submission.folder):
             first = executor.map_array(function, folders)[0]
     except (FailedJobError, FailedSubmissionError) as error:
         raise SlurmError(str(error)) from None

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field, JsonValue, PrivateAttr, field_validator
 
 from hpcbench.errors import InputError, SettingError
+from hpcbench.files import user_path
 from hpcbench.spec.measure import Measure
 from hpcbench.spec.slurm import Slurm
 from hpcbench.spec.values import AnyCase, Axis, Count, Line, Section, Several, Sizes
@@ -83,7 +84,7 @@ class Spec(Section):
     def cache_folder(self) -> Path:
         """The absolute path of the cache, with its default filled in."""
         chosen = self.cache or os.environ.get("HPCBENCH_CACHE") or "~/.cache/hpcbench"
-        return Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111 - Path's can raise
+        return user_path(chosen).absolute()
 
     @contextmanager
     def locating(self) -> Iterator[None]:

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpcbench.errors import SettingError
+from hpcbench.errors import InputError, SettingError
+from hpcbench.files import user_path
 from hpcbench.nested import flatten
 
 _COMMAND_LINES = ("workload.args", "workload.command", "slurm.launcher")
@@ -51,13 +52,13 @@ def _resolve_text(key: str, text: str, base: Path) -> str:
     if plain_key.startswith(("slurm.env.", "workload.vars.")) or plain_key in _COMMAND_LINES:
         return str(_expand_argument(key, text))
     if key == "slurm.container.mounts":
-        host, colon, inside = _expand(key, text).partition(":")
+        host, colon, inside = _expand(key, text, base).partition(":")
         return f"{os.path.normpath(base / host)}{colon}{inside}"
     if plain_key not in _PATH_PATTERNS:
         return text
     if plain_key.startswith("workload.data") and text.lower() == "synthetic":
         return text.lower()
-    text = _expand(key, text)
+    text = _expand(key, text, base)
     is_path = bool(text.startswith(("./", "../")) or re.search(_PATH_PATTERNS[plain_key], text))
     # A folder that happens to be called `lumi` or `python` does not hide the name.
     if not is_path and plain_key not in ("slurm.site", "slurm.python"):
@@ -71,7 +72,7 @@ def _expand_argument(key: str, word: Any) -> Any:
     return f"{match[1] or ''}{_expand(key, match[2])}" if match else word
 
 
-def _expand(key: str, text: str) -> str:
+def _expand(key: str, text: str, base: Path = Path()) -> str:
     def value_of(match: re.Match[str]) -> str:
         name = match[1] or match[2]
         if value := os.environ.get(name):
@@ -81,4 +82,13 @@ def _expand(key: str, text: str) -> str:
         later = "; to use a job's variable, export it in slurm.setup" if ".env." in key else ""
         raise SettingError(key, f"${name} is not set; set it, or write the path out{later}")
 
-    return os.path.expanduser(_VARIABLE.sub(value_of, text))  # noqa: PTH111
+    text = _VARIABLE.sub(value_of, text)
+    if not text.startswith("~"):
+        return text
+    # What follows the home folder stays as it was written: an argument may need its last slash.
+    home, slash, rest = text.partition("/")
+    try:
+        user_path(text, base)
+    except InputError as error:
+        raise SettingError(key, str(error)) from None
+    return f"{user_path(home, base)}{slash}{rest}"

@@ -24,9 +24,9 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, ValidationError
 
 from hpcbench import __version__
-from hpcbench.atomic_files import draft_name, write_once
+from hpcbench.atomic_files import draft_name, write_once, writing
 from hpcbench.errors import InputError, suggest
-from hpcbench.files import FORMAT, Record, read_record
+from hpcbench.files import FORMAT, Record, read_record, user_path
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import strong_batch
 from hpcbench.spec.run import Run, vary_key
@@ -126,7 +126,7 @@ class Campaign:
     @classmethod
     def open(cls, folder: str | os.PathLike[str], *, to_run: bool = False) -> Self:
         """With `to_run`, a spec that only a later release can run is refused."""
-        folder = Path(folder)
+        folder = user_path(folder)
         if not is_campaign(folder):
             problem = f"holds no {MANIFEST}" if folder.is_dir() else "is not a folder"
             raise InputError(f"{folder}: {problem}; give the folder that `submit` made, in runs/")
@@ -218,7 +218,8 @@ class Campaign:
         draft = draft_name(folder)
         draft.mkdir(parents=True)
         try:
-            (draft / JOB).write_text(stored_json(job), encoding="utf-8")
+            with writing(folder / JOB):
+                (draft / JOB).write_text(stored_json(job), encoding="utf-8")
             draft.rename(folder)
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)

@@ -8,7 +8,8 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 
 from hpcbench.errors import InputError
@@ -35,6 +36,24 @@ def stored_jobs(campaign: Path, run_ids: Iterable[str]) -> Iterator[Job]:
             with suppress(InputError):
                 if (job := read_stored(Job, path)).run.id == run_id:
                     yield job
+
+
+@dataclass
+class JobIndex:
+    """The attempts of each submission. Every `job.json` is read once, when first needed."""
+
+    campaign: Path
+    run_ids: list[str]
+
+    def jobs_of(self, submission: str) -> list[Job]:
+        return self._by_submission.get(submission, [])
+
+    @cached_property
+    def _by_submission(self) -> dict[str, list[Job]]:
+        jobs: dict[str, list[Job]] = {}
+        for job in stored_jobs(self.campaign, self.run_ids):
+            jobs.setdefault(job.submission, []).append(job)
+        return jobs
 
 
 def submitted_from(batch_script: Path) -> str | None:

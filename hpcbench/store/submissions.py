@@ -25,9 +25,9 @@ from hpcbench.spec.slurm import Slurm
 from hpcbench.store import migrate
 from hpcbench.store.attempt_files import Note, Started
 from hpcbench.store.folder import BATCH_SCRIPT, Campaign
-from hpcbench.store.job import Job, Resources
+from hpcbench.store.job import Resources
 from hpcbench.store.recovery import AttemptId as AttemptId
-from hpcbench.store.recovery import pickled_elements, stored_jobs, submitted_from, warn_missing
+from hpcbench.store.recovery import JobIndex, pickled_elements, submitted_from, warn_missing
 
 LOCAL = "local"
 """The job id of attempts that run on this machine."""
@@ -205,10 +205,12 @@ def current_user() -> str:
 def read_submissions(campaign: Campaign) -> dict[str, Submission]:
     """All submissions by name, having given up those whose submitter stopped half-way."""
     submissions = {}
+    index = _job_index(campaign)
     for folder in campaign.folder.glob("submissions/*/"):
         submission = Submission.read(campaign, folder.name)
-        if not (submission and submission.outcome) and _went_ahead(campaign, folder, submission):
-            submission = recovered_submission(campaign, folder.name)
+        is_whole = submission and submission.outcome
+        if not is_whole and _went_ahead(campaign, folder, submission, index):
+            submission = _recovered(campaign, folder.name, index)
         elif submission and submission.outcome is None and submission.is_abandoned():
             submission = submission.give_up("the command that was submitting it stopped")
         if submission:
@@ -216,17 +218,25 @@ def read_submissions(campaign: Campaign) -> dict[str, Submission]:
     return submissions
 
 
-def _went_ahead(campaign: Campaign, folder: Path, submission: Submission | None) -> bool:
+def _went_ahead(
+    campaign: Campaign, folder: Path, submission: Submission | None, index: JobIndex
+) -> bool:
     """Whether it got past writing both of its records, so that one that is absent was lost."""
     if submission and submission.intent.resources is None:
         return any(
             (campaign.attempt(job.run.id, job.attempt).folder / Started.FILE).exists()
-            for job in _jobs_of(campaign, folder.name)
+            for job in index.jobs_of(folder.name)
         )
     return any(any(folder.glob(sign)) for sign in (Outcome.FILE, RELEASED, "*_log.out"))
 
 
-def recovered_submission(campaign: Campaign, name: str) -> Submission:
+def recovered_submissions(campaign: Campaign, names: Iterable[str]) -> dict[str, Submission]:
+    """Those that attempts name, though nothing of them is on record."""
+    index = _job_index(campaign)
+    return {name: _recovered(campaign, name, index) for name in names}
+
+
+def _recovered(campaign: Campaign, name: str, index: JobIndex) -> Submission:
     """A submission that has lost records, as its attempts and submitit's files show it."""
     folder = campaign.submission_folder(name)
     submission = Submission.read(campaign, name)
@@ -234,7 +244,7 @@ def recovered_submission(campaign: Campaign, name: str) -> Submission:
         return submission
     intent = submission.intent if submission else None
     outcome = Outcome.read(folder)
-    jobs = {(job.run.id, job.attempt): job for job in _jobs_of(campaign, name)}
+    jobs = {(job.run.id, job.attempt): job for job in index.jobs_of(name)}
     if outcome is None:
         warn_missing(folder / Outcome.FILE, "its jobs are found from other files and the queue")
         outcome = Outcome(
@@ -264,9 +274,8 @@ def recovered_submission(campaign: Campaign, name: str) -> Submission:
     return Submission(folder, intent, outcome)
 
 
-def _jobs_of(campaign: Campaign, name: str) -> list[Job]:
-    jobs = stored_jobs(campaign.folder, (run.id for run in campaign.runs))
-    return [job for job in jobs if job.submission == name]
+def _job_index(campaign: Campaign) -> JobIndex:
+    return JobIndex(campaign.folder, [run.id for run in campaign.runs])
 
 
 def _largest(elements: Iterable[list[Resources]]) -> Resources:

@@ -1,6 +1,7 @@
 """Campaign folders that are purged, moved or copied while their jobs are queued."""
 
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,19 @@ def test_a_manifest_that_was_cut_short_is_read_from_its_copy_but_an_edit_is_not(
     path.write_bytes(whole.replace(b'"local":false', b'"local":"no?"'))
     with pytest.raises(hpcbench.InputError, match=f"{name}: damaged: local"):
         queued.states()
+
+
+@pytest.mark.parametrize("loss", ["the outcome", "the intent", "the submissions' folder"])
+def test_recovery_reads_each_job_a_few_times_however_many_submissions(cluster, monkeypatch, loss):
+    bench = Bench(grid={"cpus_per_gpu": list(range(1, 9))})
+    with closed_queue(cluster):
+        assert len(bench.submit().submissions) == 8
+        remove(bench.folder, LOSSES[loss])
+        reads, read_bytes = Counter(), Path.read_bytes
+        monkeypatch.setattr(Path, "read_bytes", lambda at: reads.update([at]) or read_bytes(at))
+        assert bench.states() == ["pending"] * 8
+        assert max(count for path, count in reads.items() if path.name == "job.json") <= 3
+        cluster.clear()
 
 
 def test_a_lost_addition_is_named_even_if_none_of_its_runs_was_submitted(queued, caplog):

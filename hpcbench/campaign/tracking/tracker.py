@@ -18,7 +18,7 @@ from hpcbench.store.submissions import (
     AttemptId,
     Submission,
     read_submissions,
-    recovered_submission,
+    recovered_submissions,
 )
 
 
@@ -31,8 +31,7 @@ def read_status(campaign: Campaign) -> Status:
     slots = find_slots(campaign, submissions)
     without_records = _named_submissions(attempts, slots.keys()) - submissions.keys()
     if without_records:
-        for name in without_records:
-            submissions[name] = recovered_submission(campaign, name)
+        submissions |= recovered_submissions(campaign, without_records)
         slots = find_slots(campaign, submissions)
     _add_unlisted_attempts(campaign, attempts, slots.keys())
 

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from hpcbench.atomic_files import draft_name
+from hpcbench.atomic_files import draft_name, writing
 from hpcbench.files import Record, read_record
 
 VERSION = 1
@@ -84,10 +84,11 @@ def ensure(folder: Path, build: Callable[[Path], None]) -> None:
     draft, damaged = draft_name(folder), draft_name(folder)
     draft.mkdir(parents=True)
     try:
-        build(draft)
-        files = [path for path in draft.rglob("*") if path.is_file()]
-        sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
-        (draft / _CONTENTS).write_text(json.dumps(sizes), encoding="utf-8")
+        with writing(folder):
+            build(draft)
+            files = [path for path in draft.rglob("*") if path.is_file()]
+            sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
+            (draft / _CONTENTS).write_text(json.dumps(sizes), encoding="utf-8")
         if folder.exists() and not is_whole(folder):
             with suppress(FileNotFoundError):
                 folder.rename(damaged)
