@@ -139,4 +139,13 @@ def _from_files(
         errors=errors,
         nccl_logs=[log(path, read_ends(path, 2**16)) for path in from_nccl.values()],
         node_ends=node_ends(attempt.folder),
+        failed_checks=_failed_checks(attempt),
     )
+
+
+def _failed_checks(attempt: Attempt) -> list[str]:
+    with suppress(InputError):
+        result = attempt.result()
+        if result:
+            return [finding.check for finding in result.invalid]
+    return []
