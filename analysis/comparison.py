@@ -18,6 +18,7 @@ from hpcbench.analysis.statistics import CONFIDENCE, Interval, around, pooled_va
 from hpcbench.analysis.study import Study
 from hpcbench.errors import InputError
 from hpcbench.findings import Finding
+from hpcbench.redaction import REDACTED
 from hpcbench.store.identity import Traits
 from hpcbench.text import listing, whole
 
@@ -253,7 +254,11 @@ def _differences(a: Series, b: Series) -> Iterator[tuple[str, str, str]]:
         shown = _settings(series, series.setup.traits)
         sides.append({k: v for k, v in shown.items() if k not in repeated} | facts)
     alike = a.setup.timing == b.setup.timing
+    given_a, given_b = dict(a.setup.identity), dict(b.setup.identity)
     for key in sides[0] | sides[1]:
+        looks_equal = sides[0].get(key) == sides[1].get(key)
+        if looks_equal and REDACTED in sides[0][key] and given_a.get(key) != given_b.get(key):
+            yield key, f"{sides[0][key]} (variant 1)", f"{sides[1][key]} (variant 2)"
         # Between different kinds of input, a missing key means that one kind never records it.
-        if sides[0].get(key) != sides[1].get(key) and (alike or all(key in s for s in sides)):
+        if not looks_equal and (alike or all(key in s for s in sides)):
             yield key, sides[0].get(key, _NOT_RECORDED), sides[1].get(key, _NOT_RECORDED)

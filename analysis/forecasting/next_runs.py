@@ -11,6 +11,7 @@ from hpcbench.analysis.forecasting.curve import FEWEST_SIZES
 from hpcbench.analysis.measurements import GPUS, Repeat, usable
 from hpcbench.analysis.points import Point
 from hpcbench.analysis.series import Series
+from hpcbench.spec.disclosure import shown
 from hpcbench.store.attempt_files import Ended
 from hpcbench.text import percent
 
@@ -154,6 +155,7 @@ def _command(series: Series, size: int, repeats: int) -> str | None:
     for key, number in settings.items():
         words += ["--set", f"{key}={number}"]
     for key, (axis, value) in narrowed.items():
-        if axis != (value,):
+        # A value that may not be shown is left out, and its whole axis is run.
+        if axis != (value,) and shown(value, key, as_label=True) == value:
             words += ["--set", f"{key}={json.dumps([value])}"]
     return shlex.join(words)

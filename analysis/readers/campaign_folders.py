@@ -6,10 +6,10 @@ from dataclasses import replace
 from hpcbench.analysis.machine import LOCAL, Machine
 from hpcbench.analysis.measurements import Omission, ReadResults
 from hpcbench.analysis.readers.read_options import Options
-from hpcbench.analysis.readers.results import measurement_of, redacted
+from hpcbench.analysis.readers.results import measurement_of
 from hpcbench.errors import InputError
 from hpcbench.findings import Finding
-from hpcbench.redaction import redact_text
+from hpcbench.spec.disclosure import shown_finding
 from hpcbench.store.folder import Attempt, Campaign, counted_attempt
 from hpcbench.store.identity import Traits, cluster_traits, displayed
 from hpcbench.text import one_line
@@ -31,19 +31,19 @@ def read_campaign(campaign: Campaign, options: Options) -> ReadResults:
         attempts = campaign.attempts(run.id)
         latest, result = counted_attempt(attempts) or (attempts[-1] if attempts else None, None)
         inputs.superseded += [
-            _omission(campaign, attempt, f"{source}/attempt-{attempt.number}")
+            _omission(attempt, f"{source}/attempt-{attempt.number}")
             for attempt in attempts
             if attempt is not latest
         ]
         if latest is None or result is None:
-            inputs.excluded.append(_omission(campaign, latest, source))
+            inputs.excluded.append(_omission(latest, source))
             continue
         try:
             found = measurement_of(result, source, cluster)
         except InputError as error:
             inputs.excluded.append(Omission(source, str(error), result.job_id))
             continue
-        own = [redacted(each, settings) for each in found.warnings]
+        own = [shown_finding(each, settings) for each in found.warnings]
         repeat = replace(
             found,
             machine=machine,
@@ -69,8 +69,8 @@ def _changed_settings(campaign: Campaign, attempt: Attempt, cluster: Traits) -> 
     return (Finding(check="settings", message=f"ran with {settings}"),) if keys else ()
 
 
-def _omission(campaign: Campaign, attempt: Attempt | None, source: str) -> Omission:
-    """Why an attempt is not the one that counts."""
+def _omission(attempt: Attempt | None, source: str) -> Omission:
+    """Why an attempt is not the one that counts: its cause, without the line from its log."""
     if attempt is None:
         return Omission(source, "never submitted")
     reason, job_id = "no result yet", None
@@ -79,11 +79,10 @@ def _omission(campaign: Campaign, attempt: Attempt | None, source: str) -> Omiss
         if verdict := None if result and result.invalid else attempt.verdict():
             state = "never submitted" if verdict.state == "unsubmitted" else verdict.state
             cause = f" ({verdict.cause})" if verdict.cause else ""
-            reason, job_id = f"{state}{cause}: {verdict.detail}".rstrip(": "), verdict.job_id
+            reason, job_id = f"{state}{cause}", verdict.job_id
         elif result:
             reason, job_id = "replaced by a later attempt", result.job_id
             measurement_of(result, source)
     except InputError as error:
         reason = str(error).replace(f"{attempt.folder}{os.sep}", "")
-    reason = redact_text(reason, campaign.spec.model_dump(mode="json"))
     return Omission(source, one_line(reason), job_id)

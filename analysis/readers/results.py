@@ -2,9 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 from hpcbench.analysis.measurements import (
     CPU_RANKS,
@@ -20,7 +18,7 @@ from hpcbench.analysis.metrics import RunMetrics
 from hpcbench.analysis.timing import METHODS
 from hpcbench.errors import InputError
 from hpcbench.findings import Finding
-from hpcbench.redaction import redact_text
+from hpcbench.spec.disclosure import shown_finding
 from hpcbench.store.identity import (
     CHANGED,
     Traits,
@@ -39,7 +37,7 @@ def measurement_of(result: Result, source: str, cluster: Traits = ()) -> Repeat:
     """Raises `InputError`, with the reason alone, for a result whose figures must not be used."""
     settings = {"workload": result.asked.workload}
     if result.invalid:
-        reasons = [str(redacted(each, settings)) for each in result.invalid]
+        reasons = [str(shown_finding(each, settings)) for each in result.invalid]
         raise InputError(f"invalid: {'; '.join(reasons)}")
     run, observed = result.asked.run, result.observed
     if observed.world_size not in (None, run.gpus):
@@ -71,7 +69,10 @@ def measurement_of(result: Result, source: str, cluster: Traits = ()) -> Repeat:
         throughput=throughput,
         time_s=time_s,
         metrics=RunMetrics.of(result),
-        warnings=(*(redacted(each, settings) for each in result.warnings), *_straggler(result)),
+        warnings=(
+            *(shown_finding(each, settings) for each in result.warnings),
+            *_straggler(result),
+        ),
         operators=tuple(result.operators[:TOP_OPERATORS]),
         environment=displayed(tuple(_environment(result))),
         parallel=observed.parallel or result.asked.workload.get("parallel"),
@@ -103,12 +104,6 @@ def _speed(result: Result) -> tuple[Rate | None, float | None, float | None]:
     if printed:
         return printed, usable(metrics.program_rate), step_s
     return None, None, step_s or usable(metrics.program_time_s)
-
-
-def redacted(finding: Finding, settings: dict[str, Any]) -> Finding:
-    """Without the credentials that are among `settings`."""
-    message, remedy = (redact_text(text, settings) for text in (finding.message, finding.remedy))
-    return replace(finding, message=message, remedy=remedy)
 
 
 def _straggler(result: Result) -> list[Finding]:

@@ -12,8 +12,7 @@ from hpcbench.analysis.reporting.blocks import ReportDocument
 from hpcbench.analysis.reporting.tables import TableRow
 from hpcbench.analysis.series import Series, grouped
 from hpcbench.analysis.study import Study
-from hpcbench.errors import InputError
-from hpcbench.redaction import redact, redact_script, redact_text
+from hpcbench.spec.disclosure import shown
 from hpcbench.store.folder import Campaign
 from hpcbench.text import counted, listing, one_line
 
@@ -51,7 +50,6 @@ def add_provenance(document: ReportDocument, study: Study) -> None:
     document.section("Settings", 2)
     _add_settings(document, study.headline)
     _add_specs(document, study)
-    _add_batch_script(document, study.headline)
     document.section("Sources", 2)
     caption, rows = "Where each measurement comes from.", _origins(every)
     document.text_table("sources", caption, rows, series="Set-up", origins="Job ids or files")
@@ -74,10 +72,11 @@ def add_provenance(document: ReportDocument, study: Study) -> None:
 def _taken_as(series: Series) -> Iterator[tuple[str, str]]:
     """In an unchanged script: the model, step and sample, and why a figure is missing."""
     run = series.recommended.measurements[0]
-    if run.campaign and (result := run.attempt and run.attempt.result()):
-        settings = run.campaign.spec.model_dump(mode="json")
-        for key, text in result.explanations().items():
-            yield key, redact_text(text, settings)
+    result = run.attempt and run.attempt.result()
+    if result:
+        # After a colon, a reason may quote an exception of the user's program.
+        unknown = {key: reason.partition(": ")[0] for key, reason in result.unknown.items()}
+        yield from result.model_copy(update={"unknown": unknown}).explanations().items()
 
 
 def _environment(measurements: Sequence[Repeat]) -> Iterator[tuple[str, str]]:
@@ -94,11 +93,11 @@ def _environment(measurements: Sequence[Repeat]) -> Iterator[tuple[str, str]]:
 
 
 def _add_settings(document: ReportDocument, series: Series) -> None:
-    shown = {key.partition(".")[2] for key, _ in series.baseline.measurements[0].environment}
+    listed = {key.partition(".")[2] for key, _ in series.baseline.measurements[0].environment}
     settings = [
         f"{key} = {one_line(value, 200)}"
         for key, value in series.setup.traits
-        if key not in shown and key != "table" and value not in _UNSET
+        if key not in listed and key not in ("table", "slurm.setup") and value not in _UNSET
     ]
     if settings:
         whose = series.short_label or "every job"
@@ -119,23 +118,14 @@ def _add_specs(document: ReportDocument, study: Study) -> None:
 
 
 def _spec_text(campaign: Campaign) -> str:
-    """The spec as YAML, without the keys that have their default."""
+    """The spec as YAML, without its set-up lines and the keys that have their default."""
     yaml, stream = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style, yaml.width = None, 100
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump(redact(campaign.whole_spec.model_dump(mode="json", exclude_defaults=True)), stream)
+    spec = campaign.whole_spec
+    values = spec.model_dump(mode="json", exclude_defaults=True, exclude={"slurm": {"setup"}})
+    yaml.dump(shown(values), stream)
     return stream.getvalue()
-
-
-def _add_batch_script(document: ReportDocument, series: Series) -> None:
-    run = series.recommended.measurements[0]
-    try:
-        script = run.campaign and run.attempt and run.campaign.batch_script(run.attempt.job())
-    except (InputError, OSError, UnicodeError):
-        return
-    if script and run.campaign:
-        document.section(f"Batch script for {series.sized(run.size)}", 2)
-        document.code(redact_script(script, run.campaign.spec.model_dump(mode="json")))
 
 
 def _origins(every: Sequence[Series]) -> list[TableRow]:

@@ -13,8 +13,8 @@ from pydantic import ValidationError
 from hpcbench.atomic_files import write_once
 from hpcbench.errors import HpcbenchError, InputError
 from hpcbench.nested import flatten
-from hpcbench.redaction import redact, redact_text
 from hpcbench.spec import Spec
+from hpcbench.spec.disclosure import shown, shown_finding
 from hpcbench.store.folder import Campaign, counted_attempt
 from hpcbench.store.result import Result
 
@@ -123,7 +123,7 @@ def _send(result: Result, spec: Spec, name: str, home: Path, settings: "wandb.Se
 
     online = settings.mode == "online"
     given = spec.model_dump(mode="json") | {"asked": result.asked.model_dump(mode="json")}
-    warnings = "\n".join(redact_text(warning.message, given) for warning in result.warnings)
+    warnings = "\n".join(shown_finding(warning, given).message for warning in result.warnings)
     with wandb.init(
         id=name,
         name=result.asked.run.id,
@@ -151,7 +151,7 @@ def _config(result: Result) -> dict[str, Any]:
     provenance = result.model_dump(
         mode="json", include={"timing", "versions", "hardware", "job_id", "finished"}
     )
-    return dict(redact(point | asked | provenance | {"observed": observed}))
+    return dict(shown(point | asked | provenance | {"observed": observed}))
 
 
 def _summary(result: Result) -> dict[str, Any]:

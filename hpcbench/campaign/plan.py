@@ -11,6 +11,7 @@ from typing import Any
 from hpcbench.campaign.submitting import plan_findings
 from hpcbench.errors import InputError, SettingError
 from hpcbench.findings import Finding
+from hpcbench.redaction import redact, redact_text
 from hpcbench.slurm import batch_script
 from hpcbench.slurm.limits import Limits, limits_from, with_live_billing
 from hpcbench.slurm.planning import Array, check_budget, make_arrays, make_jobs
@@ -51,9 +52,11 @@ class Plan:
         return sum(array.gpu_hours for array in self.arrays)
 
     def scripts(self) -> list[str]:
-        """Each array's batch script. `submit` gives the jobs and their folders unique names."""
+        """Each array's batch script, with credentials masked. `submit` gives it a unique name."""
         folder = default_folder(self.spec).absolute() / "submissions" / "JOB_NAME"
-        return [batch_script.script(array, "JOB_NAME", folder) for array in self.arrays]
+        settings = self.spec.model_dump(mode="json")
+        scripts = (batch_script.script(array, "JOB_NAME", folder) for array in self.arrays)
+        return [redact_text(script, settings) for script in scripts]
 
     def with_pack_inverted(self) -> list[Array]:
         """The arrays that the opposite value of `slurm.pack` would give."""
@@ -61,7 +64,7 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "runs": [run.model_dump(mode="json") for run in self.runs],
+            "runs": [redact(run.model_dump(mode="json")) for run in self.runs],
             "arrays": [
                 {
                     **array.resources.model_dump(mode="json"),

@@ -90,9 +90,7 @@ def _shown_text(text: str, key: str, as_label: bool) -> str:
     if text.startswith("{"):  # A whole section that was varied.
         with suppress(ValueError):
             return json.dumps(shown(json.loads(text), key, as_label=as_label), ensure_ascii=False)
-    # Where a name is a URL, all but its host may grant access.
-    url = re.match(r"(\w+://)(?:.*@)?([\w.-]*)", text)
-    return f"{url[1]}{url[2]}/{REDACTED}" if url else redact_text(text)
+    return _host_only(text) or redact_text(text)
 
 
 @lru_cache(maxsize=4096)
@@ -119,7 +117,17 @@ def _shown_value(name: str, value: str, as_label: bool) -> str:
     is_label = as_label and len(value) <= _LABEL_LENGTH
     if _KNOWN.fullmatch(value) or ((is_label or _PATH.fullmatch(value)) and _is_plain(value)):
         return value
-    return REDACTED
+    return _host_only(value) or REDACTED
+
+
+def _host_only(text: str) -> str | None:
+    """None if it is no URL. Any part of one but its host may grant access."""
+    url = re.match(r"([a-z0-9]{1,10}://)(?:.*@)?([\w.-]*)", text, re.DOTALL)
+    if not url:
+        return None
+    # A bucket's name stands where a host's would.
+    host = url[2] if url[1].startswith("http") and _is_plain(url[2]) else ""
+    return f"{url[1]}{host}/{REDACTED}" if host else f"{url[1]}{REDACTED}"
 
 
 def _is_plain(text: str) -> bool:

@@ -4,15 +4,16 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
 from pydantic import JsonValue
 
 from hpcbench.errors import SettingError
-from hpcbench.redaction import redact
+from hpcbench.redaction import REDACTED
 from hpcbench.spec import BatchSpec, Scaling, Spec
+from hpcbench.spec.disclosure import shown
 from hpcbench.spec.layout import Layout
 from hpcbench.spec.run import Run, vary_key
 from hpcbench.spec.validation import changed
@@ -22,19 +23,22 @@ MAX_VARIANTS = 1_000
 MAX_GPUS = 2**20
 MAX_PER_DEVICE = 2**24
 _VARIABLE = ("workload.", "batch.", "measure.")
+_AROUND_LABEL = re.compile(r"^[a-z]+-g\d+-c\d+|-r\d+$")
 
 
-def expand(spec: Spec, *, local: bool = False, earlier: Iterable[Run] = ()) -> list[Run]:
+def expand(spec: Spec, *, local: bool = False, earlier: Sequence[Run] = ()) -> list[Run]:
     """Every run of the grid, all first repeats first. Local runs all have one node.
 
-    A grid that grows keeps the strong-scaling batch of its `earlier` runs.
+    A grid that grows keeps the ids and the strong-scaling batch of its `earlier` runs.
     """
     grid = spec.grid
     kept = {vary_key(run.vary): run.global_batch for run in earlier if run.scaling == "strong"}
+    labels = {vary_key(run.vary): _AROUND_LABEL.sub("", run.id) for run in earlier}
     _check_size(spec)
     nodes = {gpus: 1 if local else nodes_for(gpus, spec.slurm.gpus_per_node) for gpus in grid.gpus}
     points: list[tuple[str, dict[str, Any]]] = []
-    for label, vary in _labelled_variants(spec).items():
+    for new_label, vary in _labelled_variants(spec).items():
+        label = labels.get(vary_key(vary), new_label)
         own = variant(spec, vary)
         batch = _keeping(own.batch, kept.get(vary_key(vary)))
         for scaling, gpus in product(grid.scaling, sorted(grid.gpus)):
@@ -179,14 +183,15 @@ def _value_at(values: Any, key: str) -> Any:
 def _label(key: str, value: JsonValue) -> str:
     """A part of a run id. It depends on this value alone, so ids stay when a grid grows."""
     name = re.sub(r"\W", "_", key.rpartition(".")[2], flags=re.ASCII)
+    visible = shown(value, key, as_label=True)  # Ids are in every document.
     is_variable = key.startswith("workload.vars.")
-    if is_variable and re.fullmatch(r"[0-9][0-9.e-]{0,11}|true|false", str(value)):
-        return f"{name}_{value}"
-    if isinstance(value, str) and re.fullmatch(r"[a-z][a-z0-9_.]{0,23}", value):
-        return value
+    if is_variable and re.fullmatch(r"[0-9][0-9.e-]{0,11}|true|false", str(visible)):
+        return f"{name}_{visible}"
+    if isinstance(visible, str) and re.fullmatch(r"[a-z][a-z0-9_.]{0,23}", visible):
+        return visible
     text = json.dumps(value, sort_keys=True)
-    if isinstance(value, int | float | None):
+    if isinstance(visible, int | float | None):
         return f"{name}_{text}".replace("+", "")
-    shown = json.dumps(redact(value, key), sort_keys=True) if is_variable else text
-    words = re.findall(r"[a-z0-9]+", shown.rpartition("/")[2].lower())
+    harmless = json.dumps(visible, sort_keys=True).replace(REDACTED, "")
+    words = re.findall(r"[a-z0-9]+", harmless.rpartition("/")[2].lower())
     return f"{'_'.join(words)[:20] or name}_{hashlib.sha256(text.encode()).hexdigest()[:6]}"

@@ -43,7 +43,7 @@ def test_each_run_counts_once_or_is_listed_with_its_reason(tmp_path):
     analysis = analyze(tmp_path)
     assert list(analysis.runs.throughput) == [10, 10]
     assert dict(analysis.excluded.to_numpy()) == {
-        "gpt2/weak-g1-c4-r3": "failed (gpu-oom): CUDA out of memory",
+        "gpt2/weak-g1-c4-r3": "failed (gpu-oom)",
         "gpt2/weak-g1-c4-r4": "invalid: ran in fp32",
         "gpt2/weak-g1-c4-r5": "result.json: damaged: not complete JSON",
         "gpt2/weak-g1-c4-r6": "no result yet",

@@ -35,11 +35,11 @@ def campaign_with_secrets(folder, salt):
     message = f"login as one {SECRET}{salt} with hf_{SECRET} failed"
     fail(campaign, campaign.runs[0], "error", message)
     for run in campaign.runs:
-        told = {"warnings": [{"check": "drift", "message": message}], "unknown": {"mfu": message}}
+        told = {
+            "warnings": [{"check": "drift", "message": message}],
+            "unknown": {"mfu": f"it failed: {message}"},
+        }
         finish(campaign, run, **simulated(run), **told)
-        (place := campaign.submission_folder(f"g{run.gpus}-c4")).mkdir(parents=True, exist_ok=True)
-        exports = [f"export {name}={value}" for name, value in campaign.spec.slurm.env.items()]
-        (place / "batch.sh").write_text("\n".join([*exports, *SETUP]))
 
 
 @pytest.mark.slow
@@ -59,10 +59,12 @@ def test_no_output_holds_a_credential(tmp_path, monkeypatch):
         "request p.yaml --json --form nhr -o out/request.pdf",
     ):
         texts[line] = CliRunner().invoke(app, line.split(), catch_exceptions=False).output
-    for path in out.rglob("*.*"):
-        if path.suffix == ".pdf":
+    for path in filter(lambda path: path.is_file(), out.rglob("*")):
+        if path.read_bytes().startswith(b"%PDF"):
             texts[path.name] = "".join(page.extract_text() for page in PdfReader(path).pages)
         elif path.suffix != ".png":
             texts[str(path)] = path.read_text()
     assert [name for name, text in texts.items() if SECRET[:8] in "".join(text.split())] == []
-    assert "NCCL_DEBUG=INFO" in texts["report.pdf"] and "HF_TOKEN=REDACTED" in texts["report.pdf"]
+    assert (
+        "NCCL_DEBUG = INFO" in texts["report.pdf"] and "HF_TOKEN = REDACTED" in texts["report.pdf"]
+    )

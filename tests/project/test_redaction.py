@@ -1,4 +1,4 @@
-"""Credentials are hidden wherever they are written, and ordinary settings are not."""
+"""The terminal masks the credentials that it recognises, and nothing else."""
 
 import json
 import shlex
@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcbench.redaction import credentials, redact, redact_script, redact_text, redact_words
+from hpcbench.redaction import credentials, redact, redact_text
 
 SECRET = "Zq7xK2mVb9TtR4wYc8NfLp3s"
 CHARACTERS = "aZ1 \t\n'\"\\$()[]{},;:=#&-é"
@@ -26,6 +26,10 @@ CHARACTERS = "aZ1 \t\n'\"\\$()[]{},;:=#&-é"
         {"slurm": {"setup": [f'curl -H "Authorization: Bearer {SECRET}" localhost']}},
         {"slurm": {"setup": [f"curl -u me:{SECRET} localhost"]}},
         {"slurm": {"setup": [f"wandb login {SECRET}"]}},
+        {"slurm": {"setup": [f"wandb login --relogin {SECRET}"]}},
+        {"slurm": {"setup": [f"docker login -u me -p {SECRET} localhost"]}},
+        {"slurm": {"setup": [f"echo {SECRET} | docker login --password-stdin localhost"]}},
+        {"slurm": {"setup": [f"aws configure set aws_secret_access_key {SECRET}"]}},
         {"slurm": {"setup": [f"hf auth login --token {SECRET}"]}},
         {"slurm": {"srun_args": [f"--export=ALL,API_KEY={SECRET}"]}},
         {"slurm": {"container": {"args": ["--env", f"HF_TOKEN={SECRET}"]}}},
@@ -53,17 +57,21 @@ def test_ordinary_settings_are_shown():
         "workload": {"args": arguments.split(), "config": {"pad_token_id": 0}},
         "slurm": {
             "env": {"NCCL_DEBUG": "INFO", "HF_HOME": "/scratch/hf", "MY_SWITCH": "1"},
-            "setup": ["export HF_TOKEN=$(cat ~/.token)", "export PATH=/opt/bin:$PATH"],
+            "setup": [
+                "export HF_TOKEN=$(cat ~/.token)",
+                "export PATH=/opt/bin:$PATH",
+                "docker login -p $KEY localhost",
+            ],
         },
     }
     assert redact(values) == values
     assert list(credentials(values)) == []
 
 
-def test_an_unknown_variable_is_hidden_but_is_not_called_a_credential():
-    values = {"slurm": {"env": {"LAB": SECRET}, "setup": [f"export lab={SECRET}"]}}
-    assert SECRET not in json.dumps(redact(values))
-    assert list(credentials(values)) == []
+def test_a_log_line_loses_the_shells_secrets(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "two words")
+    monkeypatch.setenv("PWD", "/scratch/me")
+    assert redact_text("/scratch/me: two words refused") == "/scratch/me: REDACTED refused"
 
 
 def test_a_log_line_loses_the_specs_credentials():
@@ -72,13 +80,11 @@ def test_a_log_line_loses_the_specs_credentials():
     assert redact_text(line, settings) == "KeyError: 'loss' after login as me/REDACTED"
 
 
-@given(
-    st.text(CHARACTERS), st.text(CHARACTERS), st.sampled_from(["HF_TOKEN", "LAB", "db_password"])
-)
+@given(st.text(CHARACTERS), st.text(CHARACTERS), st.sampled_from(["HF_TOKEN", "db_password"]))
 def test_any_value_of_a_variable_or_a_password_is_hidden_whole(before, after, name):
     value = f"x{before}{SECRET}{after}"
     script = f"#SBATCH --time=5\nexport {name}={shlex.quote(value)}\nexport NCCL_DEBUG=INFO"
     expected = f"#SBATCH --time=5\nexport {name}=REDACTED\nexport NCCL_DEBUG=INFO"
-    assert redact_script(script) == expected
-    words = shlex.join(["--password", value, "--lr", "1"])
-    assert redact_words(words, "args") == "--password REDACTED --lr 1"
+    assert redact_text(script) == expected
+    words = ["--password", value, "--lr", "1"]
+    assert redact(words, "args") == ["--password", "REDACTED", "--lr", "1"]

@@ -36,8 +36,10 @@ def of_spec(spec: Spec, jobs: Sequence[Job]) -> Iterator[Finding]:
     if secret_keys:
         yield Finding(
             "credential",
-            f"{', '.join(secret_keys)}: this looks like a credential, and would be stored in the "
-            "campaign's folder. Export it in your shell instead; jobs inherit it.",
+            f"{', '.join(secret_keys)}: this looks like a credential, so only you can read the "
+            "campaign's files",
+            "to let colleagues read them, export it in your shell instead; jobs inherit it",
+            severity="note",
         )
 
     for job in jobs:
