@@ -6,7 +6,6 @@ cut short: afterwards its end cannot be found.
 
 import os
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
@@ -64,14 +63,6 @@ _RECOGNISED = re.compile(
 def redact(value: Any, key: str = "") -> Any:
     """A copy of a JSON value without its credentials. `key` is its dotted key in the spec."""
     return _redact(value, key, [])
-
-
-def redact_words(text: str, key: str) -> str:
-    """`redact` for a list that `shlex.join` has made into text."""
-    try:
-        return shlex.join(redact(shlex.split(text), key))
-    except ValueError:
-        return str(redact(text, key))
 
 
 def redact_text(text: str, settings: Mapping[str, Any] | None = None) -> str:

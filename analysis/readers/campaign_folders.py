@@ -8,16 +8,14 @@ from hpcbench.analysis.measurements import Omission, ReadResults
 from hpcbench.analysis.readers.read_options import Options
 from hpcbench.analysis.readers.results import measurement_of
 from hpcbench.errors import InputError
-from hpcbench.findings import Finding
 from hpcbench.spec.disclosure import shown_finding
 from hpcbench.store.folder import Attempt, Campaign, counted_attempt
-from hpcbench.store.identity import Traits, cluster_traits, displayed
+from hpcbench.store.identity import attempt_traits
 from hpcbench.text import one_line
 
 
 def read_campaign(campaign: Campaign, options: Options) -> ReadResults:
     inputs = ReadResults()
-    cluster = cluster_traits(campaign, campaign.spec.slurm)
     runs = [run for run in campaign.runs if options.scaling in (None, run.scaling)]
     if not runs:
         raise InputError(f"has no {options.scaling} scaling runs; leave out --scaling")
@@ -29,6 +27,9 @@ def read_campaign(campaign: Campaign, options: Options) -> ReadResults:
     for run in runs:
         source = f"{one_line(campaign.spec.name)}/{run.id}"
         attempts = campaign.attempts(run.id)
+        if not all(os.access(attempt.folder, os.X_OK) for attempt in attempts):
+            inputs.excluded.append(Omission(source, "you have no permission to read its files"))
+            continue
         latest, result = counted_attempt(attempts) or (attempts[-1] if attempts else None, None)
         inputs.superseded += [
             _omission(attempt, f"{source}/attempt-{attempt.number}")
@@ -39,7 +40,7 @@ def read_campaign(campaign: Campaign, options: Options) -> ReadResults:
             inputs.excluded.append(_omission(latest, source))
             continue
         try:
-            found = measurement_of(result, source, cluster)
+            found = measurement_of(result, source, attempt_traits(campaign, latest))
         except InputError as error:
             inputs.excluded.append(Omission(source, str(error), result.job_id))
             continue
@@ -50,23 +51,10 @@ def read_campaign(campaign: Campaign, options: Options) -> ReadResults:
             per_node=per_node,
             campaign=campaign,
             attempt=latest,
-            warnings=(*own, *_changed_settings(campaign, latest, cluster)),
+            warnings=tuple(own),
         )
         inputs.measurements.append(repeat)
     return inputs
-
-
-def _changed_settings(campaign: Campaign, attempt: Attempt, cluster: Traits) -> tuple[Finding, ...]:
-    """A warning if the attempt was sent with other settings than the campaign now has."""
-    try:
-        own = dict(cluster_traits(campaign, attempt.job().slurm))
-    except InputError:
-        return ()
-    shared = dict(cluster)
-    keys = sorted(key for key in own.keys() | shared.keys() if own.get(key) != shared.get(key))
-    shown = dict(displayed(tuple(own.items())))
-    settings = ", ".join(f"{key} = {shown.get(key, 'unset')}" for key in keys)
-    return (Finding(check="settings", message=f"ran with {settings}"),) if keys else ()
 
 
 def _omission(attempt: Attempt | None, source: str) -> Omission:

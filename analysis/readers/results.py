@@ -39,6 +39,9 @@ def measurement_of(result: Result, source: str, cluster: Traits = ()) -> Repeat:
     if result.invalid:
         reasons = [str(shown_finding(each, settings)) for each in result.invalid]
         raise InputError(f"invalid: {'; '.join(reasons)}")
+    if result.kept_out:
+        reasons = [str(shown_finding(each, settings)) for each in result.kept_out]
+        raise InputError(f"kept out: {'; '.join(reasons)}")
     run, observed = result.asked.run, result.observed
     if observed.world_size not in (None, run.gpus):
         raise InputError(f"invalid: ran on {observed.world_size} ranks, not {run.gpus}")

@@ -61,7 +61,9 @@ def test_no_output_holds_a_credential(tmp_path, monkeypatch):
         texts[line] = CliRunner().invoke(app, line.split(), catch_exceptions=False).output
     for path in filter(lambda path: path.is_file(), out.rglob("*")):
         if path.read_bytes().startswith(b"%PDF"):
-            texts[path.name] = "".join(page.extract_text() for page in PdfReader(path).pages)
+            texts[str(path.relative_to(out))] = "".join(
+                page.extract_text() for page in PdfReader(path).pages
+            )
         elif path.suffix != ".png":
             texts[str(path)] = path.read_text()
     assert [name for name, text in texts.items() if SECRET[:8] in "".join(text.split())] == []

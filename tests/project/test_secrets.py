@@ -73,9 +73,11 @@ def test_reports_hold_none(tmp_path):
     texts = {str(done.args): done.stdout + done.stderr for done in shown}
     for path in filter(lambda path: path.is_file(), out.rglob("*")):
         if path.read_bytes().startswith(b"%PDF"):
-            texts[path.name] = "".join(page.extract_text() for page in PdfReader(path).pages)
+            texts[str(path.relative_to(out))] = "".join(
+                page.extract_text() for page in PdfReader(path).pages
+            )
         elif path.suffix != ".png":
-            texts[path.name] = path.read_text()
+            texts[str(path.relative_to(out))] = path.read_text()
     texts["frame"] = api.analysis.analyze(campaign.folder).points.to_csv()
     leaks = {name for name, text in texts.items() if MARK.lower() in "".join(text.lower().split())}
     assert leaks == set()

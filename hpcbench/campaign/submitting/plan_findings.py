@@ -28,10 +28,6 @@ def of_spec(spec: Spec, jobs: Sequence[Job]) -> Iterator[Finding]:
     """Raises `SettingError` for a mistake in the user's program that is certain."""
     yield from program_findings(jobs)
 
-    output = spec.workload.output
-    if output and output.unit_warning:
-        yield Finding("output-unit", output.unit_warning)
-
     secret_keys = dict(credentials(spec.model_dump(mode="json")))
     if secret_keys:
         yield Finding(
@@ -75,7 +71,8 @@ def of_this_machine(spec: Spec) -> Iterator[Finding]:
             "few-cores",
             f"The largest point asks for {needed} cores, and this machine has {cores}, which its "
             "ranks will share",
-            "lower grid.cpus_per_gpu, or the figures will be too low",
+            "lower grid.gpus or grid.cpus_per_gpu: ranks that share cores run, but are kept out "
+            "of efficiencies and hours",
         )
 
 
