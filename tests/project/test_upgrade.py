@@ -31,7 +31,7 @@ hpcbench.init("starter.yaml", site="generic")
 before = {{
     "package": hpcbench.__file__,
     "names": sorted(public_names("model.yaml", {CAMPAIGNS})),
-    "analyses": [json_of("analyze", folder, "--samples=1M", "--margin=10%") for folder in {CAMPAIGNS}],
+    "analyses": [json_of("analyze", each, "--samples=1M", "--margin=10%") for each in {CAMPAIGNS}],
 }}
 print(json.dumps(before))
 """
