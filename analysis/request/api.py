@@ -47,9 +47,7 @@ def write_pages(
 
     path = Path(file).expanduser()
     place = path.parent if output is None else Path(output).expanduser()
-    pdf = destination(place, f"{path.stem}.pdf", paper)
-    write_request(proposal, pdf, form, paper)
-    return pdf
+    return write_request(proposal, destination(place, f"{path.stem}.pdf", paper), form, paper)
 
 
 def write_starter(file: Path) -> None:

@@ -1,10 +1,8 @@
 """`init`: a first spec, fitted to a site or to the cluster at hand."""
 
-import json
 import logging
 import math
 import os
-import re
 from collections.abc import Iterator
 from datetime import timedelta
 from importlib.resources import files
@@ -20,6 +18,7 @@ from hpcbench.slurm.limits import Limits, limits_from
 from hpcbench.slurm.survey import Survey, take_survey
 from hpcbench.spec import Spec
 from hpcbench.spec.document import SpecDocument, parse_document
+from hpcbench.spec.editing import as_yaml
 from hpcbench.spec.grid import expand
 from hpcbench.spec.loading import Overrides, parse_overrides, resolve
 from hpcbench.spec.slurm import Slurm
@@ -183,7 +182,7 @@ def _lines(
         if isinstance(value, dict) and value and not parent:
             yield from ("", f"{name}:", *_lines(value, name, notes, examples))
             continue
-        line = f"{indent}{name}: {_as_yaml(value)}"
+        line = f"{indent}{name}: {as_yaml(value, f'{parent}.{name}')}"
         note = notes.get(f"{parent}.{name}")
         yield f"{line:{_COMMENT_COLUMN - 2}}  # {note}" if note else line
     for key, line in examples.items():
@@ -191,15 +190,3 @@ def _lines(
         # The example of real text is shown even though `data: synthetic` is set.
         if section == parent and values.get(name, "synthetic") == "synthetic":
             yield f"  # {name}: {line}" if parent else f"\n# {name}: {line}"
-
-
-def _as_yaml(value: Any) -> str:
-    """A value as one line of YAML."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(": ".join(map(_as_yaml, pair)) for pair in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_as_yaml, value))}]"
-    if isinstance(value, timedelta):
-        value = format_duration(value)
-    is_plain = isinstance(value, str) and re.fullmatch(r"(?!(?i:null)$)[\w/][\w./@+-]*", value)
-    return value if is_plain else json.dumps(value, ensure_ascii=False)

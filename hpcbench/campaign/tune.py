@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from hpcbench.campaign.plan import ON_SLURM, Planner, with_site_variables
 from hpcbench.campaign.submit import require_folder, start_campaign
 from hpcbench.campaign.submitting.plan_findings import log_findings
 from hpcbench.campaign.tracking.run_status import Status
+from hpcbench.campaign.tuning import restoring
 from hpcbench.campaign.tuning.search import best_trial, most_trials
-from hpcbench.campaign.tuning.tuned_spec import spec_changes
-from hpcbench.errors import InputError, SettingError, suggest
+from hpcbench.campaign.tuning.tuned_spec import fixes, spec_changes, spec_source, write_tuned_spec
+from hpcbench.errors import SettingError, suggest
 from hpcbench.findings import Finding
 from hpcbench.nested import flatten
 from hpcbench.redaction import redact
@@ -26,15 +28,15 @@ from hpcbench.spec.grid import expand, strong_batch
 from hpcbench.spec.layout import Layout
 from hpcbench.spec.loading import as_spec
 from hpcbench.spec.validation import changed
-from hpcbench.store.folder import Campaign, is_campaign
+from hpcbench.store.folder import Campaign
 from hpcbench.store.job import Job
+from hpcbench.store.recovery import warn_missing
 from hpcbench.store.tuning_files import (
     MICRO_BATCH,
     TUNED_SPEC,
     SearchSpace,
     Settings,
     Trial,
-    TrialLog,
     TuningPlan,
 )
 from hpcbench.text import counted
@@ -57,10 +59,8 @@ class Tuning:
     winner: Trial | None
     best: Settings | None
     """The keys that `tuned.yaml` sets."""
-
-    @property
-    def spec(self) -> Path | None:
-        return self.status.folder / TUNED_SPEC if self.best else None
+    spec: Path | None
+    """`tuned.yaml`, or the name beside it if that one is the user's."""
 
     @property
     def gain(self) -> float | None:
@@ -88,50 +88,71 @@ def tune(
 ) -> Tuning:
     """Search the micro-batch and the keys under `tune`, into `out` or else `runs/<name>-tune`.
 
-    Called again, it submits nothing twice, and returns what has been found.
+    Called again, it submits nothing twice, and returns what has been found, in a `tuned.yaml`
+    that follows the spec as it is now.
     """
     spec = with_site_variables(as_spec(spec))
     folder = Path(out) if out is not None else Path("runs", f"{spec.name}-tune")
+    require_folder(folder)
+    existing = restoring.search_in(folder)
     planner = Planner(spec.slurm, local=local)
     with spec.locating():
-        point = _point(spec, gpus, local=local)
+        point = _point(spec, gpus, existing, local=local)
         [job] = planner.first_jobs(point, expand(point, local=local), ON_SLURM)
         space = _search_space(point, job, planner)
         time = _time_for(most_trials(space), point, job, planner)
     log_findings(_left_out(spec))
+    text, values = spec_source(_with_kept_batch(spec), folder)
     plan = TuningPlan(
         run=job.run.id,
-        spec_values=_spec_values(spec),
+        spec_values=values,
+        spec_text=text,
         space=space,
         trial_time_s=job.resources.time_s,
         job_time_s=int(time.total_seconds()),
     )
     slurm = point.slurm.model_copy(update={"time": time, "pack": False})
     point = point.model_copy(update={"slurm": slurm})
-    plan = _record(plan, folder)
-    try:
-        status = start_campaign(point, folder, kind="tune", local=local, wait=wait, planner=planner)
-    except BaseException:
-        if not is_campaign(folder):
-            (folder / TuningPlan.FILE).unlink()
-        raise
-    attempts = reversed(status.campaign.attempts(plan.run))
-    log = next(filter(None, (TrialLog.read(each.folder) for each in attempts)), TrialLog())
+    if existing:
+        restoring.check_same_search(plan, existing)
+    record = partial(restoring.record_plan, plan, job)
+    status = start_campaign(
+        point, folder, kind="tune", local=local, wait=wait, planner=planner, before_sending=record
+    )
+    return _outcome(status, TuningPlan.read(folder) or plan, spec, job)
+
+
+def _outcome(status: Status, plan: TuningPlan, spec: Spec, planned: Job) -> Tuning:
+    """What the search has found. Once it is complete, `tuned.yaml` is brought up to date."""
+    folder = status.folder
+    job = restoring.last_job(status.campaign.attempts(plan.run), planned)
+    log = restoring.trial_log(status, plan, job)
     winner = best_trial(log.trials, plan.space.written) if log.complete else None
-    if winner:
-        log_findings(_fit_on_fewer_gpus(spec, job, winner))
-    best = spec_changes(plan, winner.settings) if winner else None
-    return Tuning(status, log.trials, winner, best)
+    if winner is None:
+        return Tuning(status, log.trials, None, None, None)
+    log_findings(_fit_on_fewer_gpus(spec, planned, winner))
+    log_findings(_other_nodes(plan, spec, job))
+    if status.done and not os.path.lexists(folder / TUNED_SPEC):
+        warn_missing(folder / TUNED_SPEC, "it is written again")
+    path = write_tuned_spec(folder, plan, job, winner.settings)
+    return Tuning(status, log.trials, winner, spec_changes(plan, winner.settings), path)
 
 
-def _point(spec: Spec, gpus: int | None, *, local: bool) -> Spec:
-    """The spec of one run: by default the largest size that fits a node, with the most cores."""
+def _point(spec: Spec, gpus: int | None, existing: Campaign | None, *, local: bool) -> Spec:
+    """The spec of one run: by default the largest size that fits a node, with the most cores.
+
+    A search that has begun keeps its point for as long as the grid holds it.
+    """
     one_node = [size for size in spec.grid.gpus if local or size <= spec.slurm.gpus_per_node]
-    gpus = gpus or max(one_node, default=min(spec.grid.gpus))
+    size, cores = max(one_node, default=min(spec.grid.gpus)), max(spec.grid.cpus_per_gpu)
+    if existing and existing.runs[0].gpus in spec.grid.gpus:
+        size = existing.runs[0].gpus
+    if existing and existing.runs[0].cpus_per_gpu in spec.grid.cpus_per_gpu:
+        cores = existing.runs[0].cpus_per_gpu
     kept = _kept_batch(spec)
     grid = {
-        "gpus": (gpus,),
-        "cpus_per_gpu": (max(spec.grid.cpus_per_gpu),),
+        "gpus": (gpus or size,),
+        "cpus_per_gpu": (cores,),
         "scaling": ("strong" if kept else "weak",),
         "repeats": 1,
         "vary": {},
@@ -231,24 +252,24 @@ def _time_for(trials: int, point: Spec, job: Job, planner: Planner) -> timedelta
     return timedelta(minutes=max(trial_s, total_s) // 60)
 
 
-def _spec_values(spec: Spec) -> dict[str, Any]:
-    values = spec.model_dump(mode="json", exclude_unset=True, exclude={"tune"})
-    if kept := _kept_batch(spec):  # its default would follow the new micro-batch
-        values.setdefault("batch", {})["global"] = kept
-    return values
+def _with_kept_batch(spec: Spec) -> Spec:
+    """The spec with its fixed global batch stated, whose default would follow the micro-batch."""
+    kept = _kept_batch(spec)
+    if not kept:
+        return spec
+    return spec.model_copy(update={"batch": spec.batch.model_copy(update={"global_": kept})})
 
 
-def _record(plan: TuningPlan, folder: Path) -> TuningPlan:
-    """Put the plan in the folder, or return the one that is there if it is the same search."""
-    require_folder(folder)
-    if is_campaign(folder) and Campaign.open(folder).kind != "tune":
-        raise InputError(f"{folder}: holds a campaign that is not a search; choose another --out")
-    folder.mkdir(parents=True, exist_ok=True)
-    plan.write(folder)
-    stored = TuningPlan.read(folder)
-    if not stored or (stored.run, stored.space) != (plan.run, plan.space):
-        raise InputError(f"{folder}: holds a search of other settings; choose another with --out")
-    return stored
+def _other_nodes(plan: TuningPlan, spec: Spec, job: Job) -> Iterator[Finding]:
+    fixed = fixes(plan, job)
+    for name in ("site", "partition", "constraint", "gpu_type"):
+        key = f"slurm.{name}"
+        if key not in fixed and getattr(spec.slurm, name) != getattr(job.slurm, name):
+            yield Finding(
+                "tuned-elsewhere",
+                f"The trials ran with another {key}, so these settings may not fit its nodes",
+                "use --out to tune there",
+            )
 
 
 def _fit_on_fewer_gpus(spec: Spec, job: Job, winner: Trial) -> Iterator[Finding]:

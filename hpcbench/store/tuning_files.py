@@ -1,6 +1,6 @@
 """The files that make a campaign a search for the fastest settings.
 
-tuning.json                     what to search, written before the campaign
+tuning.json                     what to search, and the latest spec; for its owner only
 trials/<name>/attempt-1/        one trial, with the files of any attempt
 runs/<run>/attempt-1/trials.json   the trials so far, rewritten after each
 tuned.yaml                      the spec with the best settings
@@ -12,6 +12,7 @@ from pydantic import JsonValue
 
 from hpcbench.files import Record
 from hpcbench.store.attempt_files import Note
+from hpcbench.store.job import Job
 from hpcbench.store.verdict import Cause
 
 TUNED_SPEC = "tuned.yaml"
@@ -41,10 +42,19 @@ class TuningPlan(Note):
     """The campaign's one run, whose job holds the trials."""
     spec_values: dict[str, Any]
     """What the user's spec sets, from which `tuned.yaml` is made."""
+    spec_text: str = ""
+    """The spec's file, for its comments and layout."""
+    outdated: Settings = {}
+    """What `resubmit --set` gave to keys that the user has since changed in the spec."""
     space: SearchSpace
     trial_time_s: int
     job_time_s: int
     """The first attempt's time limit."""
+
+    def time_for_trial(self, job: Job) -> int:
+        """In seconds. A retry with more time gives each trial more, too."""
+        growth = max(1, job.resources.time_s / self.job_time_s)
+        return min(round(self.trial_time_s * growth), job.resources.time_s)
 
 
 class Trial(Record):

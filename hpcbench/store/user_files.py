@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
 
-from hpcbench.atomic_files import draft_name
+from hpcbench.atomic_files import write_atomic
 from hpcbench.findings import Finding
 
 logger = logging.getLogger(__name__)
@@ -98,18 +98,8 @@ def _store(path: Path, content: bytes, mode: int) -> None:
         mode &= stat.S_IMODE(path.stat().st_mode)
     record = _record_of(path)
     record.parent.mkdir(parents=True, exist_ok=True)
-    _write_atomic(record, "\n".join(digests).encode(), mode)
-    _write_atomic(path, content, mode)
-
-
-def _write_atomic(path: Path, content: bytes, mode: int) -> None:
-    draft = draft_name(path)
-    try:
-        draft.touch(mode)
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomic(record, "\n".join(digests), sync=False, mode=mode)
+    write_atomic(path, content, sync=False, mode=mode)
 
 
 def _record_of(path: Path) -> Path:

@@ -40,6 +40,14 @@ def test_a_second_request_keeps_edits_and_gives_the_new_figures():
     assert not Path("p-files/form-eurohpc.md").exists()
 
 
+def test_an_annotated_request_is_kept():
+    hpcbench("request", "p.yaml")
+    annotated = append("p.pdf", b"% a reviewer's note\n")
+    shown = hpcbench("request", "p.yaml").stdout
+    assert Path("p.pdf").read_bytes() == annotated
+    assert shown.endswith("Text and tables: p.new-files\nRequest: p.new.pdf\n")
+
+
 def test_an_annotated_report_is_kept():
     Path("t.csv").write_text("gpus,samples/s\n1,5\n")
     hpcbench("report", "t.csv")

@@ -14,6 +14,9 @@ LEAST_NOISE = 0.03
 """Runs differ from each other by more than the interval inside one run shows."""
 MEMORY_CAUSES = ("gpu-oom", "host-oom", "shared-memory")
 
+_PASSING_CAUSES = ("network", "lost")
+_LASTING_CAUSES = ("node-failure", "preempted", "hardware", "disk", "protected-file")
+"""Neither kind comes from the settings. These would strike again in the same job."""
 _LARGEST_BATCH = 2**16
 _NARROW_GAP = 1.5
 _FAR_FROM_FULL = 0.15
@@ -27,6 +30,22 @@ def most_trials(space: SearchSpace) -> int:
 def fits(trial: Trial) -> bool:
     """Whether it ran, with memory to spare."""
     return trial.throughput is not None and (trial.memory_share or 0) <= MOST_MEMORY
+
+
+def needs_second_try(trial: Trial, earlier: Sequence[Trial]) -> bool:
+    """Whether a failure may have been chance. Only a lack of memory is believed at once."""
+    if trial.state == "done" or trial.cause in (*MEMORY_CAUSES, *_LASTING_CAUSES):
+        return False
+    # The first trial's failure ends the search, and so misleads nothing.
+    return trial.cause in _PASSING_CAUSES or bool(earlier)
+
+
+def says_nothing(trial: Trial, trials: Sequence[Trial]) -> bool:
+    """Whether it failed for something else than its settings. The search must then stop."""
+    if trial.cause == "environment":  # an option can need a library, but a batch size cannot
+        ran = (_any_size(each.settings) for each in trials if each.state == "done")
+        return _any_size(trial.settings) in ran
+    return trial.cause in (*_PASSING_CAUSES, *_LASTING_CAUSES)
 
 
 def best_trial(trials: Sequence[Trial], written: Settings) -> Trial | None:
@@ -75,6 +94,16 @@ def search(space: SearchSpace, measure: Callable[[Settings], Trial]) -> list[Tri
             left = BATCH_TRIALS + TRIALS_PER_OPTION * number - len(trials)
             search_batch(trial.settings, TRIALS_PER_OPTION if best else 1 + left)
     return trials
+
+
+def leads_to(space: SearchSpace, trials: Sequence[Trial]) -> bool:
+    """Whether a search of `space` asks for just these trials, given their outcomes."""
+
+    def measure(settings: Settings) -> Trial:
+        known = (trial for trial in trials if trial.settings == settings)
+        return next(known, Trial(settings=settings, state="failed"))
+
+    return search(space, measure) == list(trials)
 
 
 def _sizes(space: SearchSpace) -> list[int]:
