@@ -85,8 +85,16 @@ def credentials(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield from credentials(value, f"{prefix}{name}.")
         else:
             found: list[str] = []
-            _redact(value, f"{prefix}{name}", found)
+            _redact(_with_vars(value, values.get("vars")), f"{prefix}{name}", found)
             yield from ((f"{prefix}{name}", secret.strip("'\" ")) for secret in found)
+
+
+def _with_vars(value: Any, variables: Any) -> Any:
+    """Arguments with their placeholders filled, since `--token {a}` makes `a` a credential."""
+    if not (isinstance(value, list) and isinstance(variables, Mapping)):
+        return value
+    by_placeholder = {f"{{{name}}}": text for name, text in variables.items()}
+    return [by_placeholder.get(str(word), word) for word in value]
 
 
 def _redact(value: Any, key: str, found: list[str]) -> Any:

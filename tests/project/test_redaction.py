@@ -68,6 +68,11 @@ def test_ordinary_settings_are_shown():
     assert list(credentials(values)) == []
 
 
+def test_a_placeholder_after_a_secret_flag_stands_for_a_credential():
+    workload = {"args": ["--hf_token", "{a}", "--norm", "{b}"], "vars": {"a": SECRET, "b": "rms"}}
+    assert list(credentials({"workload": workload})) == [("workload.args", SECRET)]
+
+
 def test_a_log_line_loses_the_shells_secrets(monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "two words")
     monkeypatch.setenv("PWD", "/scratch/me")

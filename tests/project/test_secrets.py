@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import stat
+import subprocess
 import sys
 
 import pytest
@@ -149,6 +150,17 @@ def test_who_can_read_the_files_that_hold_an_argument(cluster, tmp_path, argumen
             found[file.name] = stat.S_IMODE(guard.stat().st_mode) & 0o444
     assert {"campaign.json", "job.json", "result.json", "batch.sh", "node-0.log"} < found.keys()
     assert found == dict.fromkeys(found, readers)
+
+
+def test_a_colleague_reports_on_the_runs_that_they_can_read(tmp_path):
+    campaign = simulated_campaign(tmp_path / "a", grid={"gpus": [1, 2, 4]})
+    campaign.attempt(campaign.runs[-1].id, 1).folder.chmod(0)
+    # Root reads anything, unless it gives up its capabilities.
+    as_user = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 else []
+    command = [*as_user, sys.executable, "-m", "hpcbench", "analyze", campaign.folder, "--json"]
+    analysis = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert [point["size"] for point in analysis["series"][0]["points"]] == [1, 2]
+    assert "no permission" in str(analysis["excluded"])
 
 
 def test_a_tables_labels_are_shown_as_written(tmp_path):
