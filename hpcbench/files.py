@@ -5,16 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
 from pydantic import BaseModel, ConfigDict
 
+from hpcbench.decoding import decode
 from hpcbench.errors import InputError
 
 FORMAT = 1
 """The version stamped on campaign folders and results."""
-
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
-"""Those that a user's text file may be in."""
 
 
 class Record(BaseModel):
@@ -46,9 +43,10 @@ def read_text(path: Path, limit_bytes: int) -> str:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     if len(data) > limit_bytes:
         raise InputError(f"{path}: larger than the limit of {limit_bytes // 1024:,} KiB")
-    match = from_bytes(data, cp_isolation=ENCODINGS).best()
-    if match is None or "\0" in (text := str(match)):
-        raise InputError(f"{path}: not a text file in UTF-8, UTF-16 or Windows-1252")
+    try:
+        text = decode(data).text
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from hpcbench.cluster.kit.reachability import Route
 from hpcbench.launch.allocation import Allocation
+from hpcbench.launch.own_path import is_gone, lasting_path
 from hpcbench.store.attempt_files import CANCELLED, StopReason
-from hpcbench.store.job import Job
+from hpcbench.store.job import USER_FILES, Job
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class RunningAttempt:
 
     job: Job
     folder: Path
+    """Its `own_path`, which leads nowhere once the campaign is moved or deleted."""
     allocation: Allocation
     """Narrowed to the attempt's own nodes."""
     since: float
@@ -24,6 +26,8 @@ class RunningAttempt:
     interrupted: Callable[[], bool]
 
     def told_to_stop(self) -> StopReason | None:
+        if is_gone(self.folder):
+            return "lost"
         if (self.folder / CANCELLED).exists():
             return "cancel"
         return "signal" if self.interrupted() else None
@@ -50,6 +54,11 @@ class Launch:
     @property
     def campaign(self) -> Path:
         return self.folder.parents[2]
+
+    @property
+    def user_files(self) -> Path:
+        """`{attempt_dir}`. A program may print or store this path, so it must outlast the run."""
+        return lasting_path(self.folder) / USER_FILES
 
 
 class Ending(NamedTuple):

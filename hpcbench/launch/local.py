@@ -54,7 +54,7 @@ def _run(campaign: Campaign, job: Job, title: str, work: Work) -> None:
         return False
 
     allocation = Allocation([socket.gethostname()])
-    conduct(attempt.folder.absolute(), allocation, started, show_progress, work)
+    conduct(attempt.folder.absolute(), allocation, started, show_progress, work, job.submission)
     outcome = "no result"
     with suppress(InputError):
         if result := attempt.result():

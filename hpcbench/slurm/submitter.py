@@ -19,6 +19,7 @@ from hpcbench.store.attempt_files import CANCELLED, Ended
 from hpcbench.store.cancellations import CancelWatch
 from hpcbench.store.folder import BATCH_SCRIPT, VERDICT, Campaign
 from hpcbench.store.job import Job
+from hpcbench.store.privacy import access_mode, restrict
 from hpcbench.store.program import keep_script
 from hpcbench.store.submissions import (
     RELEASED,
@@ -41,8 +42,8 @@ _READ_AS_WRITTEN = re.compile(r"[^%\\\"\x00-\x1f]*")
 _TRIES = 3
 _OVER = (CANCELLED, VERDICT, Ended.FILE)
 
-JobFunction = Callable[[list[str]], None]
-"""What each SLURM job runs, given the folders of its attempts."""
+JobFunction = Callable[[list[str], str], None]
+"""What each SLURM job runs, given the folders of its attempts and the name of its submission."""
 
 
 def require_sbatch() -> None:
@@ -269,15 +270,19 @@ def _sbatch_held(
         [str(campaign.attempt(job.run.id, job.attempt).folder.absolute()) for job in element]
         for element in array.elements
     ]
+    mode = min(access_mode(job) for job in array.jobs)
+    restrict(submission.folder, mode)
     executor = submitit.SlurmExecutor(_plain_path(submission.folder, campaign))
     executor.update_parameters(**batch_script.parameters(array, submission.name))
     try:
         # submitit prints what it then raises.
         with redirect_stderr(io.StringIO()), scrubbed_environment(), writing(submission.folder):
-            first = executor.map_array(function, folders)[0]
+            first = executor.map_array(function, folders, [submission.name] * len(folders))[0]
     except (FailedJobError, FailedSubmissionError) as error:
         raise SlurmError(str(error)) from None
-    write_atomic(submission.folder / BATCH_SCRIPT, first.paths.submission_file.read_text())
+    script = first.paths.submission_file
+    restrict(script, mode)
+    write_atomic(submission.folder / BATCH_SCRIPT, script.read_text(), mode=mode & 0o666)
     # submitit leaves an absolute link, on which a copy fails once the campaign has been moved.
     for link in submission.folder.glob(".submission_file_*"):
         link.unlink()

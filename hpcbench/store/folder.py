@@ -25,7 +25,7 @@ from pydantic import Field, JsonValue, ValidationError
 
 from hpcbench import __version__
 from hpcbench.atomic_files import draft_name, write_once, writing
-from hpcbench.errors import InputError, suggest
+from hpcbench.errors import HpcbenchError, InputError, suggest
 from hpcbench.files import FORMAT, Record, read_record, user_path
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import strong_batch
@@ -33,6 +33,7 @@ from hpcbench.spec.run import Run, vary_key
 from hpcbench.store import migrate
 from hpcbench.store.job import JOB, RESULT, Job, Prepared
 from hpcbench.store.migrate import UNFINISHED as UNFINISHED
+from hpcbench.store.privacy import access_mode
 from hpcbench.store.recovery import stored_jobs, warn_missing
 from hpcbench.store.result import Result, read_result
 from hpcbench.store.stored import read_stored, stored_json
@@ -47,6 +48,13 @@ SMOKE = "smoke"
 
 Kind = Literal["benchmark", "smoke", "tune", "check"]
 """What a campaign is for, which decides the work that its jobs do."""
+
+
+class FolderGoneError(HpcbenchError):
+    """A campaign's folder is no longer at the path that a job or a command knows it by."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"{folder}: was moved or deleted while its runs were under way")
 
 
 class JobInputs(Record):
@@ -154,6 +162,14 @@ class Campaign:
         _write_revision(folder, 1, manifest)
         return cls.open(folder)
 
+    def reopen(self, *, to_run: bool = False) -> Self:
+        """This campaign with its latest additions. Another that has taken its path is refused."""
+        if is_campaign(self.folder):
+            now = self.open(self.folder, to_run=to_run)
+            if now.id == self.id:
+                return now
+        raise FolderGoneError(self.folder)
+
     def add(self, addition: Manifest) -> bool:
         """Record a later spec and its new runs. False if another process added some first."""
         addition = addition.model_copy(update={"id": self.id, "kind": self.kind})
@@ -216,9 +232,11 @@ class Campaign:
         """Create the job's attempt, whole. Of several processes that try, exactly one succeeds."""
         folder = self.attempt(job.run.id, job.attempt).folder
         draft = draft_name(folder)
-        draft.mkdir(parents=True)
+        mode = access_mode(job)
+        draft.mkdir(mode, parents=True)
         try:
             with writing(folder / JOB):
+                (draft / JOB).touch(mode & 0o666)
                 (draft / JOB).write_text(stored_json(job), encoding="utf-8")
             draft.rename(folder)
         except OSError as error:
@@ -239,7 +257,8 @@ class Campaign:
 
 def is_campaign(folder: Path) -> bool:
     """Whether the folder holds a campaign, even one whose `campaign.json` is gone."""
-    signs = (MANIFEST, f"{_COPIES}/1.json", "runs/*/attempt-[0-9]*")
+    # An attempt's folder alone is no sign: the program of a campaign that is gone may remake it.
+    signs = (MANIFEST, f"{_COPIES}/1.json", f"runs/*/attempt-[0-9]*/{JOB}")
     return any(any(folder.glob(sign)) for sign in signs)
 
 
@@ -265,10 +284,10 @@ def _copy_path(folder: Path, revision: int) -> Path:
 
 
 def _write_revision(folder: Path, revision: int, manifest: Manifest) -> bool:
-    text = stored_json(manifest)
+    text, mode = stored_json(manifest), access_mode(manifest) & 0o666
     for path in (_revision_path(folder, revision), _copy_path(folder, revision)):
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not write_once(path, text):
+        if not write_once(path, text, mode=mode):
             return False
     return True
 

@@ -21,8 +21,6 @@ JOB = "job.json"
 RESULT = "result.json"
 USER_FILES = "files"
 """The folder in an attempt that `{attempt_dir}` names, apart from hpcbench's own files."""
-SUSPENDED = "suspended"
-"""An empty file, left in an attempt's folder when its job wakes from a suspension."""
 
 
 class Prepared(Record):

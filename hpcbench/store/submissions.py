@@ -227,7 +227,10 @@ def _went_ahead(
             (campaign.attempt(job.run.id, job.attempt).folder / Started.FILE).exists()
             for job in index.jobs_of(folder.name)
         )
-    return any(any(folder.glob(sign)) for sign in (Outcome.FILE, RELEASED, "*_log.out"))
+    if any((folder / name).exists() for name in (Outcome.FILE, RELEASED)):
+        return True
+    # A log alone may be of an earlier campaign at this path, whose job SLURM has just started.
+    return any(folder.glob("*_log.out")) and bool(submission or index.jobs_of(folder.name))
 
 
 def recovered_submissions(campaign: Campaign, names: Iterable[str]) -> dict[str, Submission]:

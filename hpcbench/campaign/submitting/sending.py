@@ -50,7 +50,7 @@ def send_runs(
             return list(final.values())
         tell(campaign, "Another command has changed the campaign; deciding again.")
         time.sleep(random.random())  # so that two commands that stood back do not meet again
-        campaign, considered = Campaign.open(campaign.folder, to_run=True), considered - sent
+        campaign, considered = campaign.reopen(to_run=True), considered - sent
 
 
 def carry_out(

@@ -35,7 +35,7 @@ def keep_trying(
     was_live: set[str] = set()
     last_alive = time.monotonic()
     for pause_s in pauses():
-        campaign = Campaign.open(campaign.folder, to_run=True)
+        campaign = campaign.reopen(to_run=True)
         status = read_status(campaign)
         awaited = _Awaited.among(status, request, at_start)
         cancelled = cancels.among(awaited.runs)

@@ -132,9 +132,12 @@ class AttemptReader:
         if row and not (slot.shared or seen.forgotten):
             # SLURM's time for a requeued job is only that since its last start.
             elapsed_s = max(row.elapsed_s, elapsed_s) if seen.ended else row.elapsed_s
+        settings = self.campaign.spec.model_dump(mode="json")
+        with suppress(InputError):  # its own job also holds what `resubmit --set` gave
+            settings = self.attempt.job().model_dump(mode="json")
         facts = {
             "job_id": self._job_id,
-            "detail": redact_text(verdict.detail, self.campaign.spec.model_dump(mode="json")),
+            "detail": redact_text(verdict.detail, settings),
             "elapsed_s": elapsed_s,
             "memory_mb": seen.started.memory_mb if seen.started else None,
         }

@@ -61,7 +61,7 @@ def _why_lost(attempt: Attempt, slot: Slot, seen: Observation) -> str:
     moved_from = slot.submission.moved_from
     # A job that left its log here and never started the attempt had failed before the move.
     if moved_from and (seen.started or not seen.job_began):
-        return f"its job wrote to {moved_from}, where this folder was before"
+        return f"its job ended, since this folder was moved from {moved_from}"
     if not seen.started:
         missing = _missing_input(attempt, slot)
         if missing:
