@@ -3,12 +3,13 @@
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import hpcbench
-from support.campaigns import ONE, Bench, closed_queue, start
+from support.campaigns import ONE, Bench, closed_queue, start, wrap
 from support.cluster import wait_for
 
 TRAIN = """
@@ -118,6 +119,19 @@ def test_a_waiter_does_not_adopt_the_new_campaign(cluster):
         bench.submit()
         waiter.send_signal(signal.SIGCONT)
         assert GONE in waiter.communicate(timeout=120)[1]
+        cluster.clear()
+
+
+def test_a_slow_status_records_no_verdict_in_the_new_campaign(cluster, monkeypatch):
+    bench = Bench()
+    with closed_queue(cluster):
+        bench.submit()
+        hpcbench.cancel(bench.folder)
+        again = f"mv runs/bench old; {sys.executable} -m hpcbench submit bench.yaml >&2"
+        wrap(monkeypatch, "squeue", f'[ -e old ] || {{ {again}; }}; exec $real "$@"')
+        with pytest.raises(hpcbench.HpcbenchError, match=GONE):
+            bench.states()
+        assert bench.states() == ["pending"]
         cluster.clear()
 
 

@@ -54,7 +54,7 @@ def keep_trying(
             break
         logger.debug("Waiting: %s", ", ".join(f"{n} {state}" for state, n in status.counts.items()))
         time.sleep(pause_s + random.random() / 2)
-    return read_status(campaign)
+    return read_status(campaign.reopen())
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from hpcbench.redaction import redact_text
 from hpcbench.slurm import queue
 from hpcbench.spec.run import Run
 from hpcbench.store.attempt_files import CANCELLED, Ended, Started
-from hpcbench.store.folder import UNFINISHED, VERDICT, Attempt, Campaign
+from hpcbench.store.folder import UNFINISHED, VERDICT, Attempt, Campaign, FolderGoneError
 from hpcbench.store.job import describe_progress
 from hpcbench.store.submissions import (
     LOCAL,
@@ -221,11 +221,21 @@ class AttemptReader:
 
     def _record(self, verdict: Verdict) -> RunStatus:
         """Record the verdict, unless another command reached one first."""
+        if self._is_gone():
+            raise FolderGoneError(self.campaign.folder)
         with suppress(OSError):
             self.attempt.folder.mkdir(parents=True, exist_ok=True)
             if not write_once(self.attempt.folder / VERDICT, verdict.model_dump_json(), sync=False):
                 verdict = self.attempt.verdict() or verdict
         return self._from_verdict(verdict)
+
+    def _is_gone(self) -> bool:
+        """Whether the campaign has left its path while SLURM was being asked."""
+        try:
+            submission = self.attempt.job().submission
+        except InputError:
+            return not self.campaign.folder.exists()
+        return self.slot is not None and submission not in ("", self.slot.submission.name)
 
     def _from_verdict(self, verdict: Verdict) -> RunStatus:
         return self._status(
