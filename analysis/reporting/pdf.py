@@ -17,6 +17,7 @@ from hpcbench.analysis.reporting.sections import comparison_document, scaling_do
 from hpcbench.analysis.reporting.table_files import as_csv, as_latex
 from hpcbench.analysis.reporting.tables import Table
 from hpcbench.analysis.study import Study
+from hpcbench.atomic_files import writing
 from hpcbench.errors import InputError
 from hpcbench.store.folder import is_campaign
 from hpcbench.store.user_files import files_folder as files_folder
@@ -65,9 +66,10 @@ def write_files(document: ReportDocument, folder: Path) -> list[str]:
     """Save the figures and tables in `folder`, and return the names of all that it holds."""
     for stem in list(document.figures):
         figure = document.figures.pop(stem)
-        figure.savefig(folder / f"{stem}.pdf", metadata={"CreationDate": None})
-        figure.set_layout_engine(None)  # The layout is settled, and is slow to work out again.
-        figure.savefig(folder / f"{stem}.png", dpi=300, pil_kwargs={"compress_level": 3})
+        with writing(folder / stem):
+            figure.savefig(folder / f"{stem}.pdf", metadata={"CreationDate": None})
+            figure.set_layout_engine(None)  # The layout is settled, and slow to work out again.
+            figure.savefig(folder / f"{stem}.png", dpi=300, pil_kwargs={"compress_level": 3})
         del figure
         gc.collect()  # A figure is full of cycles, and holds on to its pixels.
     for stem, table in document.tables.items():
@@ -80,8 +82,9 @@ def write_table(table: Table, stem: Path, *, headings: bool = False) -> None:
     content = as_csv(table, headings=headings)
     # Excel reads accents only after a byte order mark, which other readers are spared.
     encoding = "utf-8" if content.isascii() else "utf-8-sig"
-    stem.with_suffix(".csv").write_text(content, encoding=encoding)
-    stem.with_suffix(".tex").write_text(as_latex(table), encoding="utf-8")
+    with writing(stem):
+        stem.with_suffix(".csv").write_text(content, encoding=encoding)
+        stem.with_suffix(".tex").write_text(as_latex(table), encoding="utf-8")
 
 
 def typeset(document: ReportDocument, folder: Path, paper: str, zoom: float = 1) -> typst.Compiler:
@@ -95,9 +98,10 @@ def typeset(document: ReportDocument, folder: Path, paper: str, zoom: float = 1)
         "blocks": document.blocks,
     }
     text = json.dumps(report, ensure_ascii=False)
-    (folder / "report.json").write_text(text, encoding="utf-8", errors="replace")
     template = folder / "report.typ"
-    template.write_bytes(files(__package__).joinpath("report.typ").read_bytes())
+    with writing(folder):
+        (folder / "report.json").write_text(text, encoding="utf-8", errors="replace")
+        template.write_bytes(files(__package__).joinpath("report.typ").read_bytes())
     return typst.Compiler(
         str(template),
         font_paths=[str(Path(matplotlib.get_data_path(), "fonts", "ttf"))],

@@ -9,6 +9,7 @@ from hpcbench.analysis.request.proposal_file import STARTER, read_proposal
 from hpcbench.analysis.request.request_tables import FORMS, Form
 from hpcbench.atomic_files import write_once
 from hpcbench.errors import InputError
+from hpcbench.files import user_path
 
 __all__ = ["STARTER", "cost", "request", "write_pages", "write_starter"]
 
@@ -35,7 +36,7 @@ def request(
 
 def cost(file: PathLike) -> Proposal:
     """The hours of the proposal in `file`. Nothing is written."""
-    return cost_proposal(read_proposal(Path(file).expanduser()))
+    return cost_proposal(read_proposal(user_path(file)))
 
 
 def write_pages(
@@ -45,8 +46,8 @@ def write_pages(
     from hpcbench.analysis.reporting.pdf import destination  # Loads matplotlib and Typst.
     from hpcbench.analysis.request.pages import write_request
 
-    path = Path(file).expanduser()
-    place = path.parent if output is None else Path(output).expanduser()
+    path = user_path(file)
+    place = path.parent if output is None else user_path(output)
     return write_request(proposal, destination(place, f"{path.stem}.pdf", paper), form, paper)
 
 

@@ -18,6 +18,7 @@ from hpcbench.campaign.tuning import restoring
 from hpcbench.campaign.tuning.search import best_trial, most_trials
 from hpcbench.campaign.tuning.tuned_spec import fixes, spec_changes, spec_source, write_tuned_spec
 from hpcbench.errors import SettingError, suggest
+from hpcbench.files import user_path
 from hpcbench.findings import Finding
 from hpcbench.nested import flatten
 from hpcbench.redaction import redact
@@ -92,7 +93,7 @@ def tune(
     that follows the spec as it is now.
     """
     spec = with_site_variables(as_spec(spec))
-    folder = Path(out) if out is not None else Path("runs", f"{spec.name}-tune")
+    folder = user_path(out) if out is not None else Path("runs", f"{spec.name}-tune")
     require_folder(folder)
     existing = restoring.search_in(folder)
     planner = Planner(spec.slurm, local=local)
@@ -133,7 +134,7 @@ def _outcome(status: Status, plan: TuningPlan, spec: Spec, planned: Job) -> Tuni
     log_findings(_fit_on_fewer_gpus(spec, planned, winner))
     log_findings(_other_nodes(plan, spec, job))
     if status.done and not os.path.lexists(folder / TUNED_SPEC):
-        warn_missing(folder / TUNED_SPEC, "it is written again")
+        warn_missing(folder / TUNED_SPEC, "it is rebuilt from the spec and the trials")
     path = write_tuned_spec(folder, plan, job, winner.settings)
     return Tuning(status, log.trials, winner, spec_changes(plan, winner.settings), path)
 

@@ -47,7 +47,8 @@ def campaign(tmp_path_factory):
         fields = simulated(run, noise=1 + run.repeat / 200)
         fields["metrics"] |= {"compile_s": 41.5, "latency_s": {"p50": 0.123, "p99": 0.456}}
         operators = [{"name": "aten::addmm", "calls": 9, "self_time_s": 0.1, "share": 0.5}]
-        warnings = [{"check": "drift", "message": "step times drift"}] * (run.gpus == 2)
+        drift = 'step times drift #panic("x") $ *out of* step'
+        warnings = [{"check": "drift", "message": drift}] * (run.gpus == 2)
         fields |= {"evaluation": {"f1": 0.8125}, "operators": operators, "warnings": warnings}
         finish(campaign, run, **fields)
     (folder := campaign.submission_folder("g8-c4")).mkdir(parents=True)
@@ -72,13 +73,19 @@ def test_the_report_says_everything(campaign, pdf):
         f"Baseline: {about(analysis.headline.baseline.metrics.tokens_per_s)} tokens/s on 1 GPU",
         *("Weak scaling", "Cores per GPU", "Forecast and budget", "Method and provenance"),
         *("MFU", "21.00", "41.5", "456", "0.8125", "aten::addmm", "kWh", "step times drift"),
-        *("torch 2.13.0", "#SBATCH --nodes=2", "8164_2", "repeats: 2"),
-        *("weak-g16-c4-r2", '#panic("x") $ *out of* memory', "failed (preempted)"),
+        *("torch 2.13.0", "8164_2", "repeats: 2"),
+        *(
+            "weak-g16-c4-r2",
+            '#panic("x") $ *out of* step',
+            "failed (gpu-oom)",
+            "failed (preempted)",
+        ),
         *("Scaling of training gpt2 on 1 to 8 GPUs", f"from “{NAME}”"),
     ):
         assert expected in words
     assert "Strong scaling" not in words
     assert "hf_hush" not in words
+    assert "#SBATCH" not in words and "*out of* memory" not in words
     assert re.findall(r"Figure (\d+)\.", words) == ["1", "2", "3", "4"]
 
 

@@ -56,7 +56,7 @@ def record_plan(plan: TuningPlan, job: Job, campaign: Campaign) -> None:
     check_same_search(plan, campaign)
     stored = TuningPlan.read(campaign.folder)
     if stored is None:
-        warn_missing(path, "it is made again from the spec")
+        warn_missing(path, "it is rebuilt from the spec")
     else:
         before, now = flatten(stored.spec_values), flatten(plan.spec_values)
         edited = [key for key in before | now if before.get(key, "") != now.get(key, "")]
@@ -83,7 +83,7 @@ def last_job(attempts: Sequence[Attempt], planned: Job) -> Job:
 
 
 def trial_log(status: Status, plan: TuningPlan, job: Job) -> TrialLog:
-    """The trials so far. If their list is lost, it is made again from their own folders."""
+    """The trials so far. If their list is lost, it is rebuilt from their own folders."""
     state, attempts = status.runs[0].state, status.campaign.attempts(plan.run)
     if not attempts or state in (*LIVE, "unknown") or TrialLog.read(attempts[-1].folder):
         return _latest_log(attempts)
@@ -92,11 +92,11 @@ def trial_log(status: Status, plan: TuningPlan, job: Job) -> TrialLog:
     log = TrialRecords(status.folder, plan, job).rebuilt_log()
     if state == "done" and not log.complete:
         raise InputError(
-            f"{path}: is missing or damaged, and {status.folder / 'trials'} lacks trials to make "
-            "it again from; search again, with another --out"
+            f"{path}: is missing or damaged, and {status.folder / 'trials'} lacks trials to "
+            "rebuild it from; search again, with another --out"
         )
     if state == "done" or (log.trials and Started.read(folder)):
-        warn_missing(path, "it is made again from the trials' own folders")
+        warn_missing(path, "it is rebuilt from the trials' own folders")
         with suppress(OSError):  # the answer does not depend on it
             write_atomic(path, log.model_dump_json())
     return log

@@ -17,6 +17,7 @@ from hpcbench.probe.progress import report_progress
 from hpcbench.redaction import redact
 from hpcbench.store.attempt_files import LAUNCH_LOG, Ended, StopReason
 from hpcbench.store.job import JOB, RESULT
+from hpcbench.store.privacy import access_mode
 from hpcbench.store.stored import stored_json
 from hpcbench.store.tuning_files import MICRO_BATCH, Settings, Trial, TrialLog, TuningPlan
 
@@ -84,7 +85,7 @@ class _Runner:
         plan = TuningPlan.read(self.campaign) or self.plan
         write_tuned_spec(self.campaign, plan, self.job, best.settings)
         result = self.campaign / best.folder / RESULT
-        write_once(self.folder / RESULT, result.read_text(encoding="utf-8"))
+        write_once(self.folder / RESULT, result.read_bytes(), mode=access_mode(self.job) & 0o666)
 
     def _run(self, settings: Settings, *, again: bool) -> Trial:
         self._stop_if_told()
@@ -94,7 +95,7 @@ class _Runner:
         job = self.records.job_for(settings)
         attempt = self.records.new_attempt(job, again=again)
         attempt.folder.mkdir(parents=True)
-        write_atomic(attempt.folder / JOB, stored_json(job))
+        write_atomic(attempt.folder / JOB, stored_json(job), mode=access_mode(job) & 0o666)
         shown = ", ".join(f"{key}={redact(value, key)}" for key, value in settings.items())
         title = f"trial {len(self.trials) + 1}{', again' if again else ''}: {shown}"
         report_progress(self.folder, title)

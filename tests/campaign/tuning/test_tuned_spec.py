@@ -8,7 +8,11 @@ import pytest
 
 import hpcbench as api
 from hpcbench.campaign import submit
+from hpcbench.campaign.tuning.trial_records import TrialRecords
+from hpcbench.campaign.tuning.tuned_spec import write_tuned_spec
+from hpcbench.store.folder import Campaign
 from hpcbench.store.recovery import warn_missing
+from hpcbench.store.tuning_files import TrialLog, TuningPlan
 from support.cluster import wait_for
 from support.commands import hpcbench
 
@@ -218,3 +222,15 @@ def test_what_cannot_be_made_again_is_refused():
     shutil.rmtree(next(FOLDER.glob("trials/batch-2-*")))
     with pytest.raises(api.InputError, match=r"trials\.json: is missing"):
         tune()
+
+
+def test_a_search_of_release_0_2_can_be_rebuilt_and_keeps_its_tuned_spec():
+    fixture = Path(__file__).parents[2] / "fixtures/release-0.2.0/search"
+    folder = shutil.copytree(fixture, Path("search"))
+    plan = TuningPlan.read(folder)
+    [attempt] = Campaign.open(folder).attempts(plan.run)
+    assert TrialRecords(folder, plan, attempt.job()).rebuilt_log() == TrialLog.read(attempt.folder)
+    new = write_tuned_spec(folder, plan, attempt.job(), {"batch.per_device": 16})
+    old = folder / "tuned.yaml"
+    assert new.name == "tuned.new.yaml" and old.read_text() == (fixture / old.name).read_text()
+    assert api.load_spec(new).model_dump() == api.load_spec(old).model_dump()
