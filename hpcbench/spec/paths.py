@@ -14,7 +14,7 @@ from hpcbench.nested import flatten
 _COMMAND_LINES = ("workload.args", "workload.command", "slurm.launcher")
 _FILE = r"\.(txt|jsonl?|csv|tsv|parquet|gz)$"
 _PATH_PATTERNS = {
-    **dict.fromkeys(("workload.script", "cache", "slurm.shared_paths"), ""),
+    **dict.fromkeys(("workload.script", "workload.writes", "cache", "slurm.shared_paths"), ""),
     "workload.model": r"\.json$",
     "workload.tokenizer": r"\.json$",
     "workload.data": _FILE,

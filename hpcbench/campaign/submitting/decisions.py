@@ -36,6 +36,7 @@ from hpcbench.store.verdict import Cause, State
 
 _FIXED = ("name", "slurm", "slurm.cluster", "slurm.gpus_per_node")
 _MEASURED = {"workload", "batch", "measure"}
+_NOT_MEASURED = ("measure.hang_timeout", "workload.writes")
 
 
 @dataclass(frozen=True)
@@ -222,7 +223,7 @@ def _with_overrides(spec: Spec, overrides: Mapping[str, Any]) -> Spec:
 def measured_settings(source: Spec | Job) -> dict[str, Any]:
     """What decides the measurement, by dotted key."""
     settings = flatten(source.model_dump(mode="json", include=_MEASURED))
-    return {key: value for key, value in settings.items() if key != "measure.hang_timeout"}
+    return {key: value for key, value in settings.items() if key not in _NOT_MEASURED}
 
 
 def _held_per_gpu(job: Job) -> float:
