@@ -202,7 +202,7 @@ def _known_measures(speed: Speed) -> dict[Measure, str]:
     unit, billing = speed.series.setup.unit, billing_of(speed.series)
     own = "core-hours" if unit == CPU_RANKS else f"{singular(unit)}-hours"
     known: dict[Measure, str] = {"size_hours": own}
-    if unit == GPUS:
+    if unit == GPUS or (unit == "nodes" and speed.series.machine.is_cluster):
         known["gpu_hours"] = UNITS["gpu-hours"]
     if speed.nodes:
         known["node_hours"] = UNITS["node-hours"]

@@ -9,6 +9,7 @@ from pathlib import Path
 from hpcbench.analysis.measurements import Omission, ReadResults
 from hpcbench.analysis.readers.campaign_folders import read_campaign
 from hpcbench.analysis.readers.json_logs import NotALogError, read_log
+from hpcbench.analysis.readers.json_runs import RunFile, read_runs
 from hpcbench.analysis.readers.read_options import AmbiguousError, Options
 from hpcbench.analysis.readers.scaling_tables import read_table
 from hpcbench.errors import InputError
@@ -17,27 +18,48 @@ from hpcbench.text import counted, one_line
 
 MAX_ENTRIES = 500_000
 """The most files and folders that are searched for logs."""
+_TRAINERS = "train_results.json"
 _LOG_NAMES = ("training_log", "train_results", "result")
 
 
 def read_all(paths: Sequence[tuple[Path, Options]]) -> ReadResults:
     """Read every path, each measurement once. Raises `InputError` if nothing is usable."""
     inputs, seen = ReadResults(), set()
+    named: dict[Options, list[RunFile]] = {}
     for path, options in paths:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
         if (key := (path.resolve(), options)) not in seen:
             seen.add(key)
-            inputs.extend(_read_path(path, options))
+            found, others = _read_path(path, options)
+            if not path.is_dir():  # Files that are named one by one make one table.
+                named.setdefault(options, []).extend(others)
+            elif not found.measurements:  # Beside results or logs, other JSON files are no runs.
+                _add_runs(found, others, one_line(path.resolve().name), options)
+            inputs.extend(found)
+    for options, files in named.items():
+        _add_runs(inputs, files, "Runs", options)
     if not inputs.measurements:
         raise InputError(_nothing_usable([path for path, _ in paths], inputs))
     return _without_copies(inputs)
 
 
-def _read_path(path: Path, options: Options) -> ReadResults:
+def _add_runs(inputs: ReadResults, files: list[RunFile], name: str, options: Options) -> None:
+    """What their table says of the files replaces the word that they are no logs."""
+    try:
+        runs = read_runs(files, name, options)
+    except InputError as error:
+        raise type(error)(f"{name}: {error}") from None
+    settled = {each.source for each in runs.measurements} | {each.source for each in runs.excluded}
+    inputs.excluded = [each for each in inputs.excluded if each.source not in settled]
+    inputs.extend(runs)
+
+
+def _read_path(path: Path, options: Options) -> tuple[ReadResults, list[RunFile]]:
+    """What the path holds, and the JSON files in it that are of no known kind."""
     if path.name == MANIFEST:
         path = path.parent
-    inputs = ReadResults()
+    inputs, others = ReadResults(), []
     home = path.resolve()
     for found in _search(path) if path.is_dir() else [path]:
         inside = found.relative_to(path).parts
@@ -60,11 +82,14 @@ def _read_path(path: Path, options: Options) -> ReadResults:
         except AmbiguousError:
             raise
         except InputError as error:
+            # Trainer's evaluation has a speed too, which is not that of a run.
+            if isinstance(error, NotALogError) and not found.with_name(_TRAINERS).exists():
+                others.append(RunFile(source, error.values))
             beside_logs = inside and not found.name.startswith(_LOG_NAMES)
             if not (isinstance(error, NotALogError) and beside_logs):
                 reason = str(error).removeprefix(f"{found}: ").removeprefix(f"{found}{os.sep}")
                 inputs.excluded.append(Omission(source, one_line(reason)))
-    return inputs
+    return inputs, others
 
 
 def _own_name(path: Path) -> tuple[str, ...]:

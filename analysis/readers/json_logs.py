@@ -16,9 +16,14 @@ from hpcbench.spec.grid import MAX_GPUS
 from hpcbench.spec.layout import Layout
 from hpcbench.store.identity import as_traits
 from hpcbench.store.job import RESULT
+from hpcbench.store.migrate import upgrade_result
 from hpcbench.store.result import read_result
 
 MAX_BYTES = 16 * 2**20
+_LEGACY_KEYS = {
+    *("num_gpus", "num_cpus", "batch_size_per_device", "gradient_accumulation_steps"),
+    *("train_runtime", "train_samples_per_second"),
+}
 _LEGACY_SETTINGS = ("learning_rate", "epochs", "model", "dataset", "precision", "fp16", "bf16")
 """How the names of settings start; people's copies of the script log more than the first two."""
 
@@ -26,17 +31,21 @@ _LEGACY_SETTINGS = ("learning_rate", "epochs", "model", "dataset", "precision", 
 class NotALogError(InputError):
     """Valid JSON of another kind, such as the config beside Trainer's metrics."""
 
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__("not a result, a training log or Trainer's train_results.json")
+        self.values = values
+
 
 def read_log(path: Path, name: str, source: str, options: Options) -> Repeat:
     """Raises `InputError` for a file that gives no measurement."""
     values = {"asked": None, "metrics": None} if path.name == RESULT else _load(path)
     if "asked" in values and "metrics" in values:
-        return measurement_of(read_result(path), source)
-    if "num_gpus" in values:
+        return measurement_of(upgrade_result(read_result(path), path.parent), source)
+    if len(_LEGACY_KEYS - values.keys()) <= 1:  # The message names one that is missing.
         return _legacy(values, name, source, options)
-    if "train_runtime" in values:
+    if "train_runtime" in values and "num_gpus" not in values:
         return _trainer(path, values, name, source, options)
-    raise NotALogError("not a result, a training log or Trainer's train_results.json")
+    raise NotALogError(values)
 
 
 def _load(path: Path) -> dict[str, Any]:

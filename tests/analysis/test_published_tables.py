@@ -42,7 +42,8 @@ SHAPES = {
         WEAK, {1: 100, 4: 340, 8: 400, 16: 780, 32: 1520},
     ),
     "GPUs that are per node": (
-        "Nodes,GPUs,img/s\n1,1,10\n1,8,76\n2,8,150\n4,8,290\n", {}, {1: 10, 8: 76, 16: 150, 32: 290},
+        "Nodes,GPUs,img/s\n1,1,10\n1,8,76\n2,8,150\n4,8,290\n", {"gpus_per_node": 8},
+        {1: 10, 8: 76, 16: 150, 32: 290},
     ),
     "workers": (
         "mode,workers,threads,wall_sec\nddp,1,1,200\nddp,2,1,105\nddp,4,1,56\nddp,8,1,31\n",
@@ -55,7 +56,7 @@ SHAPES = {
         {"column": "imagespersec_avg"}, {1: 11000, 2: 21500},
     ),
     "a size called p": ("p,time_s\n1,10.0\n2,10.5\n", WEAK | {"size_column": "p"}, {1: 10, 2: 10.5}),
-    "a figure that rises": ("gpus,FOM\n1,10\n2,19\n", {"column": "fom"}, {1: 10, 2: 19}),
+    "a figure that is a rate": ("gpus,FOM\n1,10\n2,19\n", {"column": "fom=cells/s"}, {1: 10, 2: 19}),
     "a figure with its meaning": (
         "gpus,FOM\n1,900\n2,950\n", WEAK | {"column": "FOM=time (ms)"}, {1: 0.9, 2: 0.95},
     ),
@@ -111,13 +112,15 @@ SHAPES = {
     "a box": ("┏━━━━━━┳━━━━━┓\n┃ GPUs ┃ fps ┃\n┡━━━━━━╇━━━━━┩\n│ 1 │ 9 │\n│ 2 │ 17 │\n", {}, {1: 9, 2: 17}),
     "a time per iteration": ("gpus,time per iter (s)\n1,2\n2,2.1\n", WEAK, {1: 2, 2: 2.1}),
     "a time per 100 steps": ("gpus,time per 100 steps (s)\n1,50\n2,52\n", WEAK, {1: 50, 2: 52}),
-    "a time per sample": ("gpus,ms/sample\n1,10\n2,5\n", WEAK, {1: 100, 2: 200}),
+    "a time per sample": ("gpus,ms/sample\n1,10\n2,5\n", STRONG, {1: 0.01, 2: 0.005}),
     "days, and a count of one model of GPU": (
         "Number of A100s,Days to train\n8,2\n16,1\n", STRONG, {8: 172_800, 16: 86_400},
     ),
     "nodes times GPUs": ("nodes x gpus,img/s\n1x4,38\n2x4,74\n", {}, {4: 38, 8: 74}),
     "tokens before FLOPs": ("GPU Number,8,16\nTGS,40,39\nTFLOPS,193,191\n", {}, {8: 320, 16: 624}),
-    "FLOPs that are a device's": ("gpus,TFLOPS\n8,150\n16,140\n", {}, {8: 1200, 16: 2240}),
+    "FLOPs that are a device's": (
+        "gpus,TFLOPS\n8,150\n16,140\n", {"column": "TFLOPS=TFLOPS per GPU"}, {8: 1200, 16: 2240},
+    ),
     "FLOPs that are the job's": ("gpus,TFLOPS\n8,1200\n16,2240\n", {}, {8: 1200, 16: 2240}),
     "samples and tokens in proportion": (
         "gpus,samples/s,tokens/s\n1,10,5120\n2,19,9728\n", {}, {1: 5120, 2: 9728},
@@ -125,8 +128,9 @@ SHAPES = {
     "training before evaluation": (
         "gpus,eval/samples_per_second,train/samples_per_second\n1,40,10\n2,79,19\n", {}, {1: 10, 2: 19},
     ),
-    "the mean before the extremes": (
-        "nodes,time_min,time_avg,time_max\n1,99,100,102\n2,52,53,54\n", STRONG, {1: 100, 2: 53},
+    "the mean of several times": (
+        "nodes,time_min,time_avg,time_max\n1,99,100,102\n2,52,53,54\n", STRONG | {"column": "time_avg"},
+        {1: 100, 2: 53},
     ),
     "a heading that comes twice": (
         "nodes,img/s,img/s\n1,10,30\n2,19,50\n", {"column": "img/s #2"}, {1: 30, 2: 50},
@@ -191,10 +195,10 @@ def test_a_refusal_gives_the_way_out(read, content, flags, message):
 @pytest.mark.parametrize(
     "lines",
     [
-        ("Model;1 GPU;4 GPUs", "a;9.5;3.5", "b;20.5;6.5"),
+        ("Model;1 GPU;4 GPUs", "a;9.5 s;3.5", "b;20.5;6.5"),
         ("Shape;Model;1 GPU;4 GPUs;Speedup", "s;a;9.5 s;3.5 (2.7x);2.7x", "s;b;20.5 s;6.5 s;3x"),
         ("Workers;1 GPU;4 GPUs;8 GPUs", "12;9.5s;3.5s;", "24;20.5s;6.5s;"),
-        ("model \\ nodes x GPUs;1x1;2x2", "a;9.5;3.5", "b;20.5;6.5"),
+        ("model \\ nodes x GPUs;1x1;2x2", "a;9.5 s;3.5", "b;20.5;6.5"),
         ("Time (s);1 node (1 GPU);2 nodes (4 GPUs)", "a;9.5;3.5", "b;20.5;6.5"),
     ],
 )
@@ -205,9 +209,9 @@ def test_a_row_for_each_series_under_sizes_across(read, lines):
     assert analysis.excluded.empty
 
 
-def test_runs_across_the_page_are_repeats(read):
+def test_runs_across_the_page_are_read_by_their_average(read):
     analysis = read("GPUs,Run 1 (s),Run 2 (s),Average (s)\n1,100,102,101\n2,52,,52\n", **STRONG)
-    assert (figures(analysis), list(analysis.points.repeats)) == ({1: 101, 2: 52}, [2, 1])
+    assert (figures(analysis), list(analysis.points.repeats)) == ({1: 101, 2: 52}, [1, 1])
 
 
 def test_the_steps_in_sacct_are_not_repeats_of_their_job(read):

@@ -4,31 +4,22 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
-from hpcbench.analysis.measurements import (
-    GPUS,
-    ColumnUse,
-    Omission,
-    ReadResults,
-    Repeat,
-    Setup,
-)
+from hpcbench.analysis.machine import GPU_UNITS, UNKNOWN, Machine
+from hpcbench.analysis.measurements import ColumnUse, Omission, Rate, ReadResults, Repeat, Setup
 from hpcbench.analysis.metrics import RunMetrics
 from hpcbench.analysis.readers.read_options import AmbiguousError, Options
 from hpcbench.analysis.readers.scaling_tables import numbers
-from hpcbench.analysis.readers.scaling_tables.headings import SPEEDS, Column, size_unit
-from hpcbench.analysis.readers.scaling_tables.sheets import Sheet, heading_of, read_sheets
-from hpcbench.analysis.readers.scaling_tables.table_scaling import Work, scaling_in
+from hpcbench.analysis.readers.scaling_tables.headings import PROBLEM, SPEEDS, Column, size_unit
+from hpcbench.analysis.readers.scaling_tables.sheets import columns_of, lacking, read_sheets
+from hpcbench.analysis.readers.scaling_tables.table_scaling import scaling_in, scaling_of
 from hpcbench.analysis.readers.scaling_tables.table_settings import Settings
 from hpcbench.analysis.readers.scaling_tables.table_sizes import Sizes
 from hpcbench.analysis.readers.scaling_tables.table_speeds import Speeds
-from hpcbench.analysis.readers.scaling_tables.table_text import SheetRow
+from hpcbench.analysis.readers.scaling_tables.table_text import Sheet, SheetRow
 from hpcbench.analysis.series import grouped
-from hpcbench.errors import InputError
+from hpcbench.spec import Scaling
 from hpcbench.text import listing, one_line, singular
 
 _SUCCEEDED = {
@@ -38,18 +29,18 @@ _SUCCEEDED = {
     r"": r"ok|done|completed?|succe(?:ss|eded|ssful)|pass(?:ed)?|finished|[✓✔✅]",
 }
 """What a good run's cell says, by the heading of its status."""
-_DEVICES = (GPUS, "devices")
-_TIME_UNITS: dict[float | None, str] = {
-    1e-3: ", in ms",
-    60: ", in minutes",
-    3600: ", in hours",
-    86400: ", in days",
-}
+_EPOCHS = Rate("epochs/h", "epochs", 3600)
+_TOKENS_PER_STEP = r"tokens per (?:step|iter\w*|batch)|(?:global )?batch (?:size )?(?:in )?tokens"
+_TOKENS_PER_SAMPLE = r"(?:max )?(?:seq\w*|context)(?: len\w*)?|tokens per sample"
+
 _USES = {
+    "nodes": "the nodes",
+    "cores": "the cores",
     "scaling": "strong or weak scaling",
     "status": "whether the run succeeded",
     "other": "not understood, and not used",
 }
+"""By a column's unit or role."""
 
 
 def read_table(path: Path, options: Options) -> ReadResults:
@@ -60,7 +51,7 @@ def read_table(path: Path, options: Options) -> ReadResults:
         part = f" [{where}]" if len(sheets) > 1 else ""
         name, source = one_line(path.stem + part), one_line(path.name + part)
         try:
-            inputs.extend(_Table(sheet, name, source, options).read())
+            inputs.extend(Table(sheet, name, source, options).read())
         except AmbiguousError as error:
             # A document's tables are of many kinds, and one set of flags cannot suit them all.
             if not (part and sheet.delimiter):
@@ -69,93 +60,69 @@ def read_table(path: Path, options: Options) -> ReadResults:
     return inputs
 
 
-@dataclass
-class _Table:
+class Table:
     """Settles what holds for the whole table, and then reads it row by row."""
 
-    sheet: Sheet
-    name: str
-    source: str
-    options: Options
-
-    def __post_init__(self) -> None:
-        content = repr([row.cells for row in self.sheet.rows])
+    def __init__(self, sheet: Sheet, name: str, source: str, options: Options) -> None:
+        self.sheet, self.name, self.source, self.options = sheet, name, source, options
+        content = repr([row.cells for row in sheet.rows])
         self.checksum = hashlib.sha256(content.encode()).hexdigest()[:12]
-        self.notes: list[str] = []
+        headings = [column.heading for column in sheet.columns]
+        stated = options.scaling or scaling_in(" ".join([sheet.title, sheet.name, *headings]))
+
         self._check_flags()
-        self.sizes = Sizes(list(self.sheet.columns), self.sheet.rows)
-        self._check_shape()
-        self._job_columns = [c for c in self.sheet.columns if c.words in ("jobid", "job id")]
-        self._jobs = {numbers.shown(row[c]) for c in self._job_columns for row in self.sheet.rows}
-        self.rows = [
-            row for row in self.sheet.rows if self.sizes.of(row) and not self._failure(row)
-        ]
-        self.speeds = Speeds(self.sizes, self.rows, self.options.decimal, self.sheet.delimiter)
-        self._find_gpus_per_node()
-        self.settings = Settings(self.sizes, self.rows, self.speeds.decimal)
-        self.series = grouped(self.rows, self.settings.series_key)
-
-        headings = [column.heading for column in self.sheet.columns]
-        captions = " ".join([self.sheet.title, self.sheet.name, *headings])
-        stated_scaling = self.options.scaling or scaling_in(captions)
-        note: str | None
-        if self.value.role == "figure":
-            note = self.speeds.settle_kind(self.series.values(), stated_scaling)
-        else:
-            note = self.speeds.settle_flops(self.series.values())
-        if note:
-            self.notes.append(note)
-        self.work = Work(self.speeds, self.settings, stated_scaling)
-        self.scalings = {key: self.work.scaling(rows) for key, rows in self.series.items()}
+        width = len(sheet.columns)
+        self.sizes = Sizes(sheet, options.per_node)
+        self._check_shape(width)
+        self._job_column = sheet.headed("job ?id")
+        self._jobs = {row[self._job_column] for row in sheet.rows if self._job_column}
+        self.rows = [row for row in sheet.rows if self.sizes.of(row) and not self._failure(row)]
+        self.speeds = Speeds(self.sizes, self.rows, options.decimal)
+        self.value = self.speeds.column
         self.per_node = self._node_size()
-
-    @property
-    def value(self) -> Column:
-        """The column of times or throughputs that is analysed."""
-        return self.speeds.column
+        self._cores_column = self._find_cores_each()
+        self._tokens_column = self._find_tokens()
+        self.settings = Settings(self.sizes, self.rows, self.speeds.decimal)
+        self.scalings = {}
+        for key, rows in grouped(self.rows, self.settings.series_key).items():
+            self.scalings[key] = scaling_of(rows, self.speeds, self.settings, stated)
+            self._check_series(rows, self.scalings[key])
+        self._note_units()
 
     def read(self) -> ReadResults:
         inputs = ReadResults()
-        notes = [*self.notes, *self.work.notes, *self.settings.notes, *self._notes_on_value()]
-        for note in dict.fromkeys(notes):
+        for note in dict.fromkeys(self.sheet.notes):
             inputs.assumptions.append(f"In {self.source}, {note}.")
-        for heading, columns in grouped(self._listed(), lambda column: column.heading).items():
+        listed = [column for column in self.sheet.columns if column.heading]
+        for heading, columns in grouped(listed, lambda column: column.heading).items():
             uses = dict.fromkeys(self._use(column) for column in columns)
             inputs.columns.append(ColumnUse(self.source, heading, "; ".join(uses)))
         for position, row in enumerate(self.sheet.rows):
-            source = f"{self.source}:{row.line}"
-            try:
-                measurement = self._measurement(row, source, f"{self.checksum}:{position}")
-            except AmbiguousError:
-                raise
-            except InputError as error:
-                is_comment = re.match(r"#(?![A-Z/0]+[!?]|N/A)", row.text)  # not #DIV/0!
-                if not is_comment:
-                    inputs.excluded.append(Omission(source, str(error)))
-                continue
-            if measurement:
-                inputs.measurements.append(measurement)
+            source = row.file or f"{self.source}:{row.line}"
+            problem = self._problem(row)
+            if not problem:
+                repeat = self._measurement(row, source, f"{self.checksum}:{position}")
+                if self.options.scaling in (None, repeat.setup.scaling):
+                    inputs.measurements.append(repeat)
+            elif not re.match(r"#(?![A-Z/0]+[!?]|N/A)", row.text):  # a comment, unlike #DIV/0!
+                inputs.excluded.append(Omission(source, problem))
         return inputs
 
     def _check_flags(self) -> None:
         columns = sorted(self.sheet.columns, key=lambda column: column.role not in SPEEDS)
         for flag, given, roles in [
             ("--column", self.options.column, SPEEDS),
-            ("--size-column", self.options.size_column, ("size",)),
+            ("--size-column", self.options.size_column, ("size", "per node")),
         ]:
-            named = sum(column.named and column.role in roles for column in columns)
-            if given and named > 1:
-                raise AmbiguousError(f"{flag} {given}: several columns have that heading")
-            if given and not named:
+            if given and not any(column.named and column.role in roles for column in columns):
                 headings = listing([f"`{c.heading}`" for c in columns if c.heading], 20)
-                raise AmbiguousError(f"{flag} {given}: give one of {headings}")
+                raise AmbiguousError(f"{flag} {given}: give one of {headings}, or its position")
 
-    def _check_shape(self) -> None:
-        width = len(self.sheet.columns)
+    def _check_shape(self, width: int) -> None:
         mark = {",": "a comma", " ": "a space"}.get(self.sheet.delimiter)
         for row in self.sheet.rows:
             if not self.sizes.of(row):
-                if heading_of(row, self.options):
+                if not row.figures and not lacking(columns_of(row, self.options)):
                     raise AmbiguousError(
                         f"line {row.line} starts a second table; delete that line if its rows are "
                         "repeats, or else save each table in a file of its own"
@@ -168,11 +135,11 @@ class _Table:
 
     def _failure(self, row: SheetRow) -> str | None:
         """Why the row is no run that counts."""
-        for column in self._job_columns:
-            job, dot, _ = numbers.shown(row[column]).partition(".")
+        if self._job_column:
+            job, dot, _ = numbers.shown(row[self._job_column]).partition(".")
             if dot and job in self._jobs:
                 return f"is a step of job {job}, which has a row of its own"
-        for column in self.sizes.having("status"):
+        for column in self.sheet.having("status"):
             good = next(
                 cell for words, cell in _SUCCEEDED.items() if re.search(words, column.words)
             )
@@ -181,24 +148,22 @@ class _Table:
                 return f"`{column.heading}` is `{cell[:40]}`"
         return None
 
-    def _find_gpus_per_node(self) -> None:
-        """Beside `Nodes`, `GPUs` may count those of each node. Then more nodes are much faster."""
-        gpus, nodes = self.sizes.column, self.sizes.counting("nodes")
-        if nodes is None or gpus.unit != GPUS or gpus.named or gpus.is_derived:
-            return
-        for size, rows in grouped(self.rows, self.sizes.of).items():
-            by_nodes = {self.sizes.count(row, "nodes") or 1: self.speeds.of(row) for row in rows}
-            on_fewest, on_most = by_nodes[min(by_nodes)], by_nodes[max(by_nodes)]
-            speedup = 1.0
-            if on_fewest and on_most:
-                speedup = on_most / on_fewest
-            if self.value.role == "time":
-                speedup = 1 / speedup
-            more_nodes_than_gpus = max(by_nodes) > (size or 0)
-            if speedup > 1.5 or more_nodes_than_gpus:
-                self.sizes.multiply_by_nodes(gpus, GPUS)
-                self.notes.append(f"`{gpus.heading}` is read as the GPUs in each node")
-                return
+    def _problem(self, row: SheetRow) -> str | None:
+        """Why the row gives no measurement."""
+        if row.is_summary:
+            return "sums up other rows"
+        if not self.sizes.of(row):
+            column, expected = self.sizes.column, "whole number"
+        elif not self.speeds.of(row):
+            column, expected = self.value, "number"
+            if column.rate and numbers.split_unit(row[column])[2]:  # The cell has its own unit.
+                expected = f"number of {column.rate.label}"
+        else:
+            return self._failure(row)
+        cell = numbers.shown(row[column])[:40]
+        if not cell:
+            return f"`{column.heading}` is empty"
+        return f"`{column.heading}` is `{cell}`, not a positive {expected}"
 
     def _node_size(self) -> int | None:
         if self.sizes.column.unit == "nodes":
@@ -211,109 +176,128 @@ class _Table:
                 shares.append(max(1, size // nodes))
         return max(shares, default=self.options.per_node)
 
-    def _notes_on_value(self) -> Iterator[str]:
-        value, name = self.value, f"`{self.value.heading}`"
-        if value.role == "time" and value.unit_s is None:
-            cells = [row[value] for row in self.rows]
-            if any(map(numbers.is_short_clock, cells)):
-                yield "times such as 12:30 are read as minutes and seconds"
-            if any(numbers.parse_number(cell, self.speeds.decimal) for cell in cells):
-                yield f"{name} names no unit, and is read as seconds"
-        if value.rate and Setup("weak", "", "table", value.rate).work_grows:
-            if "weak" in self.scalings.values():
-                yield f"the work behind {name} is taken to grow in proportion to the size"
-        elif value.rate and not value.unit:
-            trends = self.speeds.trends(self.series.values())
-            if trends and max(trends) < 0.01:
-                each = f"{value.rate.label} per {singular(self.sizes.column.unit)}"
-                yield (
-                    f"{name} is read as the whole job's, although it does not rise with the size; "
-                    f"if it is not, give --column '{value.heading}={each}'"
-                )
+    def _find_cores_each(self) -> Column | None:
+        """Cores per task are cores per GPU only where each GPU has a task; else a setting."""
+        for column in self.sheet.having("cores each"):
+            column.use = column.words.replace("cpus", "cores")
+            tasks = self.sizes.counting("ranks")
+            is_per_task = re.search("task|rank", column.words)
+            if tasks and is_per_task and any(r[tasks] != r[self.sizes.column] for r in self.rows):
+                column.role = "setting"
+            return column
+        return None
 
-    def _listed(self) -> list[Column]:
-        """Without a column of text that others were worked out from, which have its heading."""
-        columns = [column for column in self.sizes.columns if column.heading]
-        derived = {column.heading for column in columns if column.is_derived}
-        return [c for c in columns if c.role != "remark" or c.heading not in derived]
+    def _find_tokens(self) -> Column | None:
+        """The column that gives the tokens in what the throughput counts."""
+        rate = self.value.rate
+        if rate and rate.counts_steps:
+            return self.sheet.headed(_TOKENS_PER_STEP)
+        if rate and re.fullmatch(r"samples|seq\w*", rate.work or ""):
+            return self.sheet.headed(_TOKENS_PER_SAMPLE)
+        return None
+
+    def _check_series(self, rows: list[SheetRow], scaling: Scaling | None) -> None:
+        """Point out figures that do not fit the way in which they are read."""
+        value, name, notes = self.value, f"`{self.value.heading}`", self.sheet.notes
+        for column in self.sheet.having("setting") if scaling == "strong" else []:
+            is_whole_problem = re.search(PROBLEM, column.words) and " per " not in column.words
+            if is_whole_problem and len({row[column] for row in rows}) > 1:
+                notes.append(
+                    f"`{column.heading}` changes with the size, which is not strong scaling"
+                )
+        growth = self.speeds.growth(rows)
+        if Setup(scaling, "", "table", value.rate).work_grows and not value.is_epoch_time:
+            if value.rate:
+                notes.append(f"the work behind {name} is taken to grow in proportion to the size")
+            elif (growth or 0) < -0.3:
+                notes.append(
+                    f"{name} falls with the size, which it does not in weak scaling; if every size "
+                    "did the same work in all, as in training to the end, give --scaling strong"
+                )
+        elif value.rate and not value.unit and growth is not None:
+            each = f"{value.rate.label} per {singular(self.sizes.column.unit)}"
+            doubt = (
+                f"{name} does not rise with the size; if it is not the whole job's, give --column "
+                f"'{value.heading}={each}'"
+            )
+            # FLOP/s are as often one device's as the job's.
+            if growth < 0.1 and "flop" in value.words and not value.named:
+                raise AmbiguousError(f"{doubt}, and if it is, --column '{value.heading}'")
+            if growth < 0.01:
+                notes.append(doubt)
+
+    def _note_units(self) -> None:
+        if self.value.role != "time" or self.value.unit_s:
+            return
+        cells = [numbers.without_asides(row[self.value]) for row in self.rows]
+        if any(re.fullmatch(r"\d+:\d\d", str(cell)) for cell in cells):
+            self.sheet.notes.append("times such as 12:30 are read as minutes and seconds")
+        if any(numbers.parse_number(cell, self.speeds.decimal) for cell in cells):
+            self.sheet.notes.append(f"`{self.value.heading}` names no unit, and is read as seconds")
 
     def _use(self, column: Column) -> str:
-        value = self.value
-        if column == self.sizes.column:
+        if column is self.sizes.column:
             return f"the size, in {column.unit}"
-        if column.index == value.index:
-            return _use_of_value(value)
-        if column == self._tokens_column:
+        if column is self.value:
+            return column.described
+        if column is self._tokens_column:
             return "gives the tokens for a budget"
-        use = self.settings.uses.get(column.index) or self.sizes.uses.get(column.index)
-        if use:
-            return use
-        if column.role == "cores each":
-            return column.words.replace("cpus", "cores")
-        if column.role == "size" and column.unit in ("nodes", "cores"):
-            return f"the {column.unit}"
-        if column.role == "time" and value.rate and len(self.sizes.having("time")) == 1:
+        if self.value.rate and [column] == self.sheet.having("time"):
             return "a time, shown beside the throughput"
-        if column.role in ("setting", "size") and column.index not in self.settings.varying:
-            return "the same in every row"
-        return _USES.get(column.role, "not used")
+        return column.use or _USES.get(column.unit or column.role, "not used")
 
     def _devices(self, row: SheetRow, size: int) -> int:
         """How many there are of what the throughput is given for."""
         if not self.value.unit:
             return 1
         each, unit = size_unit(self.value.unit) or "", self.sizes.column.unit
-        if each == unit or (each in _DEVICES and unit in _DEVICES):
-            return size
         count = self.sizes.count(row, each)
         if count:
             return count
-        if each in _DEVICES and unit == "nodes" and self.options.per_node:
+        if {each, unit} <= {*GPU_UNITS, "ranks"}:
+            return size
+        if each in GPU_UNITS and unit == "nodes" and self.options.per_node:
             return size * self.options.per_node
         if each == "nodes" and self.per_node:
             return math.ceil(size / self.per_node)
-        if {each, unit} <= {*_DEVICES, "ranks"}:
-            return size
-        node_size_would_do = "nodes" in (each, unit) and {each, unit} & set(_DEVICES)
+        node_size_would_do = "nodes" in (each, unit) and {each, unit} & set(GPU_UNITS)
         wanted = "--gpus-per-node" if node_size_would_do else "the whole job's throughput"
         raise AmbiguousError(
             f"`{self.value.heading}` is per {self.value.unit}, and the sizes are in {unit}; "
             f"give {wanted}"
         )
 
-    def _measurement(self, row: SheetRow, source: str, fingerprint: str) -> Repeat | None:
-        """None for a row of the scaling that was not asked for."""
-        if row.is_summary:
-            raise InputError("sums up other rows")
+    def _cores(self, row: SheetRow, size: int) -> tuple[int | None, int | None]:
+        """Those for each GPU, and those of the whole job."""
+        column = self._cores_column
+        each = numbers.parse_size(row[column]) if column else None
+        if not (column and each):
+            return None, self.sizes.count(row, "cores")
+        if column.role == "cores each":
+            return each, each * size
+        return None, each * (self.sizes.count(row, "ranks") or 0) or None
+
+    def _measurement(self, row: SheetRow, source: str, fingerprint: str) -> Repeat:
         size, value = self.sizes.of(row), self.speeds.of(row)
-        if size is None or value is None:
-            raise InputError(self._why_unreadable(row, has_size=bool(size)))
-        failure = self._failure(row)
-        if failure:
-            raise InputError(failure)
+        assert size and value
         scaling = self.scalings[self.settings.series_key(row)]
-        if self.options.scaling not in (None, scaling):
-            return None
-        rate, times = self.value.rate, self.sizes.having("time")
+        rate, times = self.value.rate, self.sheet.having("time")
+        time_s: float | None = value
+        throughput = tokens_per_s = None
         if rate:
             throughput = value * self._devices(row, size)
             time_s = self.speeds.of(row, times[0]) if len(times) == 1 else None
-        else:
-            throughput = None
-            time_s = value
-        if self.work.fixed and scaling != "strong":
-            rate = self.work.fixed
-            throughput = rate.period_s / value
+            tokens = self._tokens_column and numbers.parse_size(row[self._tokens_column])
+            tokens_per_s = throughput * tokens / rate.period_s if tokens else None
+        elif self.value.is_epoch_time and scaling != "strong":
+            rate, throughput = _EPOCHS, _EPOCHS.period_s / value
 
-        cores_each = self.sizes.having("cores each")
-        cpus = numbers.parse_size(row[cores_each[0]]) if cores_each else None
-        nodes = self.sizes.count(row, "nodes")
+        cpus, cores = self._cores(row, size)
+        unit, nodes = self.sizes.column.unit, self.sizes.count(row, "nodes")
         if not nodes and self.per_node:
             nodes = math.ceil(size / self.per_node)
         readings = self.settings.readings
-        settings = [(key, read(row)) for key, read in readings.items()]
-        identity = (*settings, ("table", self.checksum))
-        unit = self.sizes.column.unit
+        identity = (*((key, read(row)) for key, read in readings.items()), ("table", self.checksum))
         return Repeat(
             setup=Setup(scaling, unit, "table", rate, cpus, identity, named=tuple(readings)),
             name=self.name,
@@ -321,59 +305,10 @@ class _Table:
             fingerprint=fingerprint,
             size=size,
             nodes=nodes,
-            cores=cpus * size if cpus else self.sizes.count(row, "cores"),
+            cores=cores,
             per_node=self.per_node,
             throughput=throughput,
             time_s=time_s,
-            metrics=RunMetrics(tokens_per_s=self._tokens(row, throughput)),
+            metrics=RunMetrics(tokens_per_s=tokens_per_s),
+            machine=Machine(gpus_per_node=self.options.per_node) if unit == "nodes" else UNKNOWN,
         )
-
-    def _why_unreadable(self, row: SheetRow, *, has_size: bool) -> str:
-        """What is wrong with a row's size or, if it has one, with its time or throughput."""
-        column = self.value if has_size else self.sizes.column
-        cell = numbers.shown(row[column])[:40]
-        if not cell:
-            return f"`{column.heading}` is empty"
-        if not has_size:
-            expected = "whole number"
-        elif self.value.rate and numbers.split_unit(cell)[2]:  # The cell has a unit of its own.
-            expected = f"number of {self.value.rate.label}"
-        else:
-            expected = "number"
-        return f"`{column.heading}` is `{cell}`, not a positive {expected}"
-
-    def _tokens(self, row: SheetRow, throughput: float | None) -> float | None:
-        """The tokens a second, where a column gives the tokens in what the throughput counts."""
-        rate, column = self.value.rate, self._tokens_column
-        if not (rate and throughput and column):
-            return None
-        tokens = numbers.parse_size(row[column])
-        if not tokens:
-            return None
-        return throughput * tokens / rate.period_s
-
-    @cached_property
-    def _tokens_column(self) -> Column | None:
-        rate = self.value.rate
-        if rate and rate.counts_steps:
-            heading = (
-                r"tokens per (?:step|iter\w*|batch)|(?:global )?batch (?:size )?(?:in )?tokens"
-            )
-        elif rate and re.fullmatch(r"samples|seq\w*", rate.work or ""):
-            heading = r"(?:max )?(?:seq\w*|context)(?: len\w*)?|tokens per sample"
-        else:
-            return None
-        return next((c for c in self.sizes.columns if re.fullmatch(heading, c.words)), None)
-
-
-def _use_of_value(value: Column) -> str:
-    if value.rate is None:
-        return f"the time{_TIME_UNITS.get(value.unit_s, '')}"
-    use = "the throughput"
-    if value.rate.work:
-        use += f", in {value.rate.label}"
-    if value.unit:
-        use += f" per {singular(size_unit(value.unit) or '')}"
-    if value.multiple != 1:
-        use += f" × {value.multiple:,.0f}"
-    return use

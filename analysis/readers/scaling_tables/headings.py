@@ -8,14 +8,15 @@ from typing import Literal
 from hpcbench.analysis.measurements import GPUS, Rate
 from hpcbench.analysis.readers.read_options import AmbiguousError, Options
 from hpcbench.analysis.readers.scaling_tables.numbers import MULTIPLES, SECONDS
+from hpcbench.text import singular
 
 Role = Literal[
-    "size", "time", "throughput", "cores each", "scaling", "status", "setting", "remark", "result",
-    "other", "figure",
+    "size", "per node", "time", "throughput", "cores each", "scaling", "status", "setting",
+    "remark", "result", "other", "figure",
 ]  # fmt: skip
 """A `remark` is worked out from other columns, or says nothing of the speed. A `result` is a
-measurement of something else. A `figure` was named by `--column`, and may be a time or a rate."""
-SPEEDS = ("time", "throughput", "figure")
+measurement of something else. A `figure` was named by `--column`, which did not say what it is."""
+SPEEDS: tuple[Role, ...] = ("time", "throughput", "figure")
 
 SIZES = {
     GPUS: "gpus?|gcds?",
@@ -50,8 +51,9 @@ _WORDS: dict[Role, str] = {
     r"(?:error|exit|return|ret) ?(?:code|status))$",
     "cores each": r"^(?:cpu |num )?(?:cpus?|cores?) per (?:gpu|rank|task|device)$",
     "remark": r"speed ?up|efficien|ideal|linear|expected|\b(?:std|stdev|stddev|sd|err|error|ci|"
-    r"dev|deviation|variance|limit|timelimit|timestamp|date|created|start|end|submit|notes?|comments?|"
-    r"remarks?|hosts?|hostname|nodelist|cost|eff|ratio|scalability|logs?|links?|url)\b|"
+    r"dev|deviation|variance|limit|timelimit|timestamp|date|created|start|end|submit|"
+    r"notes?|comments?|remarks?|hosts?|hostname|nodelist|cost|eff|ratio|scalability|logs?|"
+    r"links?|url)\b|"
     r"\b(?:weak|strong) scaling\b(?!.*(?:time|throughput| per ))|\bscaling factor|"
     r"(?<!per )\b(?:gpu|node|core|cpu) ?(?:hours?|hrs?|h|time)\b|"
     r"^(?:job|run|repeat|rep|repetition|replicate|trial|attempt|iteration|seed|index)?"
@@ -60,16 +62,17 @@ _WORDS: dict[Role, str] = {
     r"[mh]fu|util\w*|power|energy)\b",
     "setting": r"\b(?:precision|dtype|amp|xla|model|param\w*|layers|hidden|case|system|machine|"
     r"cluster|partition|code|application|app|benchmark|workload|series|version|variant|config|"
-    r"configuration|dataset|seq|seqlen|length|type|mode|backend|framework|strategy|method|"
+    r"configuration|dataset|seq|seqlen|length|type|mode|backend|framework|strategy|method|dropout|"
     rf"optimizer|zero|[tpc]p|parallel\w*|hardware|network|interconnect)\b|{FOLLOWS_SIZE}",
 }
 _THROUGHPUT = (
-    r"\b(?:throughput|tput|thpt|performance|perf|rate|(?<!deep )speed|bandwidth|fps|"
-    r"[kmgtp]?flops?)\b"
+    r"\b(?:throughput|tput|thpt|performance|perf|(?<!deep )speed|bandwidth|fps|[kmgtp]?flops?)\b|"
+    r"^(?:training |processing )?rate\b"
 )
-_TIME = r"time\b|\b(?:elapsed|duration|latency|wall|wallclock|hh mm|mm ss)\b|^t$"
+_TIME = r"time\b|\b(?:elapsed|duration|latency|wall|wallclock|hh mm|mm ss|step (?:m?s|secs?))\b|^t$"
 _PERIOD = "|".join(sorted((unit for unit in SECONDS if unit != "m"), key=len, reverse=True))
 _EACH = re.compile(r" ?\b(?:per|on each|each) (gpu|gcd|node|core|rank|device|chip|card)\b")
+_PER_DEVICE = r"(?i)[ _]?(?:/ ?|per[ _])(?:gpu|node|device)"
 _INITIALS = {"T": "tokens/s", "S": "samples/s"}
 _SPELLINGS = {
     r"(?<=[a-z])per(?=sec|s\b|gpu|node|day|hour)": " per ",
@@ -85,9 +88,12 @@ _SPELLINGS = {
     r"(s|sec)\b": r"\1 per \2",
 }
 """Short and run-together ways to write a rate."""
+_TIME_UNITS: dict[float | None, str] = {
+    1e-6: ", in µs", 1e-3: ", in ms", 60: ", in minutes", 3600: ", in hours", 86400: ", in days",
+}  # fmt: skip
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Column:
     """A column and its meaning."""
 
@@ -104,6 +110,8 @@ class Column:
     """1,000 for a throughput in thousands."""
     named: bool = False
     """Whether `--column` or `--size-column` chose it."""
+    use: str = ""
+    """What it was taken for, where its role does not say."""
 
     @property
     def words(self) -> str:
@@ -113,6 +121,25 @@ class Column:
     def is_derived(self) -> bool:
         """Whether it was worked out from other columns, and is not in the file."""
         return self.index < 0
+
+    @property
+    def is_epoch_time(self) -> bool:
+        """An epoch is the same work at every size, whatever the batch does."""
+        return self.role == "time" and "epoch" in self.words
+
+    @property
+    def described(self) -> str:
+        """A time or a throughput, in words."""
+        if self.rate is None:
+            return f"the time{_TIME_UNITS.get(self.unit_s, '')}"
+        use = "the throughput"
+        if self.rate.work:
+            use += f", in {self.rate.label}"
+        if self.unit:
+            use += f" per {singular(size_unit(self.unit) or '')}"
+        if self.multiple != 1:
+            use += f" × {self.multiple:,.0f}"
+        return use
 
 
 @lru_cache(maxsize=4096)
@@ -133,12 +160,16 @@ def size_unit(words: str) -> str | None:
 def classify(index: int, heading: str) -> Column:
     words = words_of(heading[:200])
     first, _, bracketed = map(words_of, heading[:200].partition("("))
-    unit = size_unit(first if size_unit(bracketed) else words)  # As in `Nodes (GPUs)`.
+    last_key = words_of(re.split(r"(?<=[a-z]{3})\.(?=\w)", heading[:200])[-1])  # `args.gpus`
+    unit = size_unit(first if size_unit(bracketed) else last_key)  # As in `Nodes (GPUs)`.
     if unit:
         return Column(index, heading, "size", unit)
+    unit = size_unit(last_key.removesuffix(" per node"))
+    if unit:
+        return Column(index, heading, "per node", unit)
     roles: list[Role] = [role for role, pattern in _WORDS.items() if re.search(pattern, words)]
     role = roles[0] if roles else "other"
-    if role not in ("setting", "result", "other") or "learning rate" in words:
+    if role not in ("setting", "result", "other"):
         return Column(index, heading, role)
     return as_speed(index, heading) or Column(index, heading, role)
 
@@ -166,8 +197,9 @@ def as_speed(index: int, heading: str) -> Column | None:
     time_units = [word for word in words.split() if word in SECONDS]
     says_time = re.search(_TIME, words)
     if re.search(_THROUGHPUT, words) and (per_period or not (time_units or says_time)):
-        label = _throughput_label(heading, per_device=bool(per_device))
-        return Column(index, heading, "throughput", device, rate=Rate(label))
+        bracketed = re.search(r"[(\[](.+?)[)\]]", heading)
+        label = re.sub(_PER_DEVICE, "", bracketed[1] if bracketed else heading)
+        return Column(index, heading, "throughput", device, rate=Rate(label[:30] or "throughput"))
     leads_with_unit = time_units and re.match(rf"(?:\w+ )?(?:{_PERIOD})(?: per| to |$)", words)
     if says_time or leads_with_unit:
         return Column(index, heading, "time", unit_s=_time_unit_s(words, time_units))
@@ -183,15 +215,6 @@ def _rate(heading: str, work: str, period: str) -> Rate:
     if period_s == 1:
         period = "s"
     return Rate(f"{work}/{period}", work, period_s)
-
-
-def _throughput_label(heading: str, *, per_device: bool) -> str:
-    """For a throughput in a unit that is not understood: what is in brackets, or the heading."""
-    bracketed = re.search(r"[(\[](.+?)[)\]]", heading)
-    label = bracketed[1] if bracketed else heading
-    if per_device:
-        label = re.sub(r"(?i)[ _]?(?:/ ?|per[ _])(?:gpu|node|device)", "", label)
-    return label[:30] or "throughput"
 
 
 def _time_unit_s(words: str, units: list[str]) -> float | None:
@@ -217,16 +240,17 @@ def _multiple(heading: str, words: str, rate: re.Match[str]) -> float:
     return next((multiples[word] for word in beside if word in multiples), 1.0)
 
 
-def with_flags(column: Column, options: Options) -> Column:
-    """The column as `--size-column` or `--column` says, if either names it."""
-    index, heading = column.index, column.heading
-    meaning = _meaning(heading, options.size_column)
+def column_of(index: int, heading: str, options: Options) -> Column:
+    """The column as `--size-column` or `--column` says, or else as its heading does."""
+    column = replace(classify(index, heading))  # a copy, since reading a table changes it
+    meaning = _meaning(column, options.size_column)
     if meaning is not None:
         words = words_of(meaning or heading)
         unit = size_unit(words.removesuffix(" per node"))
         unit = unit or (words if re.fullmatch(r"[a-z]{2,20}s", words) else "units")
-        return Column(index, heading, "size", unit, named=True)
-    meaning = _meaning(heading, options.column)
+        role: Role = "per node" if meaning.endswith("per node") else "size"
+        return Column(index, heading, role, unit, named=True)
+    meaning = _meaning(column, options.column)
     if meaning is not None:
         speed = as_speed(index, meaning or heading)
         if meaning and not speed:
@@ -240,13 +264,16 @@ def with_flags(column: Column, options: Options) -> Column:
     return column
 
 
-def _meaning(heading: str, flag: str | None) -> str | None:
-    """None unless the flag is `HEADING` or `HEADING=MEANING`; then the meaning, if any."""
-    if not flag or not heading:
+def _meaning(column: Column, flag: str | None) -> str | None:
+    """What follows `=` in the flag, if it starts with the column's heading or its position."""
+    if not flag:
         return None
+    heading = column.heading
+    is_figure = re.match(r"\W*\d", heading)  # A position must not make a heading of any row.
     for end in (len(flag), *(match.start() for match in re.finditer("=", flag))):
-        name = flag[:end]
+        name = flag[:end].strip()
+        is_position = name == str(column.index + 1) and not is_figure
         has_its_words = words_of(name) and words_of(name) == words_of(heading)
-        if name.strip() == heading or has_its_words:
+        if name == heading or has_its_words or is_position:
             return flag[end + 1 :].strip()
     return None

@@ -53,12 +53,6 @@ def split_unit(cell: Cell) -> tuple[Cell, float, str]:
     return digits.strip(), MULTIPLES.get(multiple, 1.0), unit or ""
 
 
-def is_measurement(cell: Cell) -> bool:
-    """Whether it is like `225 img/s` or `9 s`, which a heading such as `img/s` is not."""
-    digits, _, unit = split_unit(without_asides(cell))
-    return bool(re.fullmatch(r"\S+", unit)) and digits not in ("1000", "1,000")
-
-
 def shown(cell: Cell) -> str:
     return cell if isinstance(cell, str) else f"{cell:.12g}"
 
@@ -96,11 +90,6 @@ def parse_time(cell: Cell, decimal: Decimal, unit_s: float | None) -> float | No
     return total
 
 
-def is_short_clock(cell: Cell) -> bool:
-    """Whether it is like `12:30`, which may be minutes or hours."""
-    return isinstance(cell, str) and re.fullmatch(r"\d+:\d\d", cell) is not None
-
-
 def ambiguous_mark(cell: Cell) -> str | None:
     """The mark in a number like `1,234`, which may be a decimal mark or group thousands."""
     digits = _leading_digits(cell)
@@ -118,6 +107,7 @@ def decimals_shown(cells: Iterable[Cell]) -> set[Decimal]:
 
 
 def _leading_digits(cell: Cell) -> str:
-    """A number without the unit after it; nothing for a date, a clock time or a word."""
-    match = isinstance(cell, str) and re.fullmatch(r"(\d[\d.,'’ ]{0,40})[^\d.,:-]*(?:-?\d+)?", cell)
+    """A number without what comes after it; nothing for a date, a clock time or a word."""
+    text = without_asides(cell)
+    match = isinstance(text, str) and re.match(r"(\d[\d.,'’ ]{0,40}+)(?![\d:/-])", text)
     return match[1].strip() if match else ""

@@ -2,29 +2,16 @@
 
 import re
 import zipfile
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
 from pathlib import Path
 
 from hpcbench.analysis.readers.read_options import Options
-from hpcbench.analysis.readers.scaling_tables import table_text
-from hpcbench.analysis.readers.scaling_tables.headings import (
-    SPEEDS,
-    Column,
-    as_speed,
-    classify,
-    with_flags,
-)
-from hpcbench.analysis.readers.scaling_tables.numbers import (
-    is_measurement,
-    shown,
-    split_unit,
-    without_asides,
-)
+from hpcbench.analysis.readers.scaling_tables import numbers, table_text
+from hpcbench.analysis.readers.scaling_tables.headings import SPEEDS, Column, as_speed, column_of
 from hpcbench.analysis.readers.scaling_tables.table_sizes import counts_in
-from hpcbench.analysis.readers.scaling_tables.table_text import MAX_COLUMNS, SheetRow
+from hpcbench.analysis.readers.scaling_tables.table_text import MAX_COLUMNS, Sheet, SheetRow
 from hpcbench.analysis.readers.scaling_tables.wide_tables import to_long_table
 from hpcbench.errors import InputError
 from hpcbench.files import read_text
@@ -35,18 +22,8 @@ MAX_ROWS = 100_000
 MAX_WIDE_ROWS = 200
 MAX_TABLES = 200
 HEADING_WITHIN = 5_000
-
-
-@dataclass(frozen=True)
-class Sheet:
-    """One table."""
-
-    name: str
-    """The worksheet's or the section's name, if any."""
-    title: str
-    columns: list[Column]
-    rows: list[SheetRow]
-    delimiter: str = ""
+_MEASUREMENT = r"\W*(?!1,?000 )\d\S* ?\S+"
+"""Such as `225 img/s`, which is no heading."""
 
 
 def read_sheets(path: Path, options: Options) -> list[Sheet]:
@@ -60,60 +37,56 @@ def read_sheets(path: Path, options: Options) -> list[Sheet]:
     sheets = [sheet for sheet in found if sheet]
     if not sheets:
         raise InputError(f"no table found; {finder.nearest}")
+    marks = set()
+    for sheet in sheets:
+        # Not settings: a version such as 2.1 says nothing of the writer's locale.
+        for column in sheet.having(*SPEEDS, "remark", "result"):
+            marks |= numbers.decimals_shown(row[column] for row in sheet.rows)
+    for sheet in sheets if len(marks) == 1 else []:
+        (sheet.decimal,) = marks
     # Of several tables, a flag chooses those that have the column it names.
     flags = bool(options.column) + bool(options.size_column)
     chosen = [sheet for sheet in sheets if sum(column.named for column in sheet.columns) >= flags]
     return chosen or sheets[:1]
 
 
-def heading_of(
-    row: SheetRow, options: Options, below: Sequence[SheetRow] = ()
-) -> list[Column] | None:
-    """The row's columns, if it and the rows below give a size and a speed."""
-    if len(row.cells) < 2:
-        return None
-    columns = _columns(row, options, below)
-    return None if _missing(columns, below) else columns
-
-
-def _columns(row: SheetRow, options: Options, below: Sequence[SheetRow]) -> list[Column]:
+def columns_of(heading: SheetRow, options: Options, below: Sequence[SheetRow] = ()) -> list[Column]:
     columns = []
-    seen: Counter[str] = Counter()
-    for index, cell in enumerate(row.cells[:MAX_COLUMNS]):
-        heading = shown(cell)
-        column = classify(index, heading)
-        seen[heading] += 1
-        if heading and seen[heading] > 1:  # So that a flag can name it.
-            column = replace(column, heading=f"{heading} #{seen[heading]}")
-        column = with_flags(column, options)
+    names = [numbers.shown(cell) for cell in heading.cells[:MAX_COLUMNS]]
+    for index, name in enumerate(names):
+        column = column_of(index, name, options)
+        cells = [row[column] for row in below]
+        if not name and any(re.match(r"\W*[^\W\d]", str(cell)) for cell in cells):
+            column = column_of(index, f"column {index + 1}", options)
+        elif name and name in names[:index]:  # So that a flag can name it.
+            numbered = f"{name} #{names[: index + 1].count(name)}"
+            column = column_of(index, numbered, options)
         # Cells such as `2,000 img/s` say more than a heading such as `Throughput`.
         if column.role in ("other", "figure") or (column.rate and not column.rate.work):
-            column = _with_unit_of_cells(column, below)
+            column = _with_unit_of(cells, column)
         columns.append(column)
     return columns
 
 
-def _with_unit_of_cells(column: Column, rows: Sequence[SheetRow]) -> Column:
+def _with_unit_of(cells: Sequence[numbers.Cell], column: Column) -> Column:
     """The column as a time or a throughput, if the first unit among its cells is one's."""
-    units = [split_unit(without_asides(row[column]))[2] for row in rows]
+    units = [numbers.split_unit(numbers.without_asides(cell))[2] for cell in cells]
     speed = as_speed(column.index, next(filter(None, units), ""))
     if speed is None or not (speed.rate or speed.unit_s):
         return column
-    per_device = ""
-    if speed.rate:
-        per_device = speed.unit or column.unit
+    per_device = (speed.unit or column.unit) if speed.rate else ""
     return replace(speed, heading=column.heading, unit=per_device, named=column.named)
 
 
-def _missing(columns: Sequence[Column], below: Sequence[SheetRow]) -> list[str]:
+def lacking(columns: Sequence[Column], below: Sequence[SheetRow] = ()) -> list[str]:
     """The flags that it would take to read a table with these columns."""
     missing = []
-    has_size_column = any(column.role in ("size", "cores each") for column in columns)
+    has_size_column = any(column.role in ("size", "per node", "cores each") for column in columns)
     counts_in_cells = (counts_in(row[column])[0] for row in below for column in columns)
     if not has_size_column and not any(counts_in_cells):
         missing.append("the size with --size-column")
     speeds = [column.heading for column in columns if column.role in SPEEDS]
-    if all(is_measurement(heading) for heading in speeds):  # `225 img/s` is no heading
+    if all(re.fullmatch(_MEASUREMENT, heading) for heading in speeds):
         missing.append("the time or throughput with --column")
     return missing
 
@@ -126,7 +99,7 @@ class _Finder:
         f"throughput, such as `gpus,time (s)`, in its first {HEADING_WITHIN:,} lines and above "
         "rows of numbers"
     )
-    """What to say if nothing is found."""
+    """What to say if nothing is found: at best, the heading that lacks least."""
     _lacking: int = 3
 
     def in_text(self, text: str) -> list[Sheet | None]:
@@ -147,23 +120,22 @@ class _Finder:
     ) -> Sheet | None:
         top = list(islice(rows, HEADING_WITHIN))
         for position, row in enumerate(top):
-            if delimiter.startswith(" ") and re.search(r"[^\d\s][,;|]\S", row.text):
-                continue  # Delimited text, whose headings have spaces in them.
-            start = top[position : position + MAX_WIDE_ROWS + 2]
-            wide = to_long_table(start, self.options, is_first=position == 0)
+            # Delimited text splits at spaces too, where its headings have them.
+            is_delimited = delimiter.startswith(" ") and re.search(r"[^\d\s][,;|]\S", row.text)
+            if len(row.cells) < 2 or is_delimited:
+                continue
+            body = top[position + 1 :]
+            wide = to_long_table(row, body[:MAX_WIDE_ROWS], self.options, is_first=position == 0)
             if wide:
                 options = replace(self.options, column=self.options.column or wide.figures)
-                found = self._starting(wide.rows[:6], "", options)
-                if found and len(start) > MAX_WIDE_ROWS + 1:
-                    raise InputError(
-                        f"has over {MAX_WIDE_ROWS:,} rows under sizes or runs that go across the "
-                        "page, which is the limit"
-                    )
+                columns = self._columns([wide.heading], wide.rows[:5], "", options)
+                if columns and len(body) > MAX_WIDE_ROWS:
+                    raise InputError(f"has over {MAX_WIDE_ROWS} rows under sizes that go across")
+                body = wide.rows
             else:
-                found = self._starting(start[:6], delimiter, self.options)
-            if found:
-                columns, skip = found
-                body = (wide.rows if wide else top[position:])[1 + skip :]
+                lines = top[max(0, position - 1) : position + 1]
+                columns = self._columns(lines, body[:5], delimiter, self.options)
+            if columns:
                 body += islice(rows, MAX_ROWS + 1)
                 if len(body) > MAX_ROWS:
                     raise InputError(f"has over {MAX_ROWS:,} rows, which is the limit")
@@ -171,55 +143,27 @@ class _Finder:
                 return Sheet(one_line(name, 60), title, columns, body, delimiter)
         return None
 
-    def _starting(
-        self, rows: Sequence[SheetRow], delimiter: str, options: Options
-    ) -> tuple[list[Column], int] | None:
-        """The columns if the first row heads a table, and how many rows of units lie under it."""
-        row, *below = rows
-        numeric = sum(shown(without_asides(cell))[:1].isdigit() for cell in row.cells)
-        if not below or len(row.cells) < 2 or 2 * numeric > len(row.cells):
+    def _columns(
+        self, lines: list[SheetRow], below: list[SheetRow], delimiter: str, options: Options
+    ) -> list[Column] | None:
+        """Those that the last of `lines` heads, alone or as the units of the one above it."""
+        row = lines[-1]
+        below = [each for each in below if len(each.cells) > 1]
+        if not below or not below[0].figures or 2 * row.figures > len(row.cells):
             return None
-        skip = 0
-        if not re.search(r"\d", below[0].text):
-            if heading_of(below[0], options, below[1:]):
-                return None  # A title can look like a heading.
-            with_units = _joined_with_units(row, below[0])
-            if with_units and heading_of(with_units, options, below[1:]):
-                row, skip = with_units, 1
-        filled = _rows_of_figures(row, below, delimiter)
-        if not filled:
-            return None
-        columns = _columns(row, options, filled)
-        missing = _missing(columns, filled)
-        if missing:
-            is_grid = delimiter != " " and len(filled[0].cells) == len(row.cells)
-            if is_grid and not numeric:
-                self._note_near_miss(row, columns, missing)
-            return None
-        # Of several rows that could be the heading, the one nearest to the figures is.
-        down_to_figures = below[skip : below.index(filled[0]) + 1]
-        if any(heading_of(each, options) for each in down_to_figures):
-            return None
-        return columns, skip
-
-    def _note_near_miss(self, row: SheetRow, columns: list[Column], missing: list[str]) -> None:
-        """Keep the heading that lacks least, to name it if no table is found."""
-        if len(missing) < self._lacking:
+        if delimiter.startswith(" "):  # Prose splits at spaces too, into any number of cells.
+            below = [each for each in below if len(each.cells) == len(row.cells)]
+        columns = columns_of(row, options, below)
+        missing = lacking(columns, below)
+        if below and not missing:
+            return columns
+        if len(lines[0].cells) > 1 and len(lines) > 1 and not row.figures:
+            pairs = zip_longest(lines[0].cells, row.cells, fillvalue="")
+            joined = SheetRow(lines[0].line, [f"{name} {unit}".strip() for name, unit in pairs])
+            return self._columns([joined], below, delimiter, options)
+        is_grid = delimiter != " " and below and len(below[0].cells) == len(row.cells)
+        if is_grid and not row.figures and len(missing) < self._lacking:
             headings = listing([f"`{c.heading[:40]}`" for c in columns if c.heading], 20)
             self.nearest = f"line {row.line} has {headings}: name {' and '.join(missing)}"
             self._lacking = len(missing)
-
-
-def _joined_with_units(heading: SheetRow, units: SheetRow) -> SheetRow | None:
-    """One heading from a row of names and the row of units under it."""
-    if len(units.cells) < 2:
         return None
-    pairs = zip_longest(heading.cells, units.cells, fillvalue="")
-    return SheetRow(heading.line, [f"{name} {unit}".strip() for name, unit in pairs])
-
-
-def _rows_of_figures(heading: SheetRow, below: list[SheetRow], delimiter: str) -> list[SheetRow]:
-    rows = [row for row in below if len(row.cells) > 1 and re.search(r"\d", row.text)]
-    if delimiter.startswith(" "):  # Prose splits at spaces too, into any number of cells.
-        return [row for row in rows if len(row.cells) == len(heading.cells)]
-    return rows

@@ -7,14 +7,15 @@ import re
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcbench.analysis.readers.scaling_tables.headings import Column
-from hpcbench.analysis.readers.scaling_tables.numbers import Cell
+from hpcbench.analysis.readers.scaling_tables.headings import Column, Role
+from hpcbench.analysis.readers.scaling_tables.numbers import Cell, shown, without_asides
 from hpcbench.errors import InputError
 from hpcbench.text import one_line
+from hpcbench.units import Decimal
 
 MAX_UNPACKED_BYTES = 64 * 2**20
 MAX_COLUMNS = 200
@@ -42,6 +43,8 @@ class SheetRow:
     cells: list[Cell]
     derived: dict[int, Cell] = field(default_factory=dict)
     """Cells that were worked out or cleaned up, by their column's index."""
+    file: str = ""
+    """Its name, where each row is a file."""
 
     def __getitem__(self, column: Column) -> Cell:
         if column.index in self.derived:
@@ -54,8 +57,42 @@ class SheetRow:
         return first.lower().rstrip(":") in _SUMMARIES
 
     @property
+    def figures(self) -> int:
+        """How many of its cells start with a number."""
+        return sum(shown(without_asides(cell))[:1].isdigit() for cell in self.cells)
+
+    @property
     def text(self) -> str:
         return " ".join(str(cell) for cell in self.cells if cell != "")
+
+
+@dataclass
+class Sheet:
+    """One table."""
+
+    name: str
+    """The worksheet's or the section's name, if any."""
+    title: str
+    columns: list[Column]
+    rows: list[SheetRow]
+    delimiter: str = ""
+    decimal: Decimal | None = None
+    """The mark that its document's figures show."""
+    notes: list[str] = field(default_factory=list)
+    """What the user must be told of how it was read."""
+
+    def having(self, *roles: Role) -> list[Column]:
+        return [column for column in self.columns if column.role in roles]
+
+    def headed(self, words: str) -> Column | None:
+        return next((c for c in self.columns if re.fullmatch(words, c.words)), None)
+
+    def add(self, column: Column, cells: Sequence[Cell]) -> None:
+        """Add a column that was worked out from others."""
+        column.index = min(0, *(each.index for each in self.columns)) - 1
+        self.columns.append(column)
+        for row, cell in zip(self.rows, cells, strict=True):
+            row.derived[column.index] = cell
 
 
 def row_of(line: int, cells: list[Cell]) -> SheetRow | None:
@@ -132,7 +169,9 @@ def worksheets(path: Path) -> list[tuple[str, Iterator[SheetRow]]]:
                     continue
                 sheet.reset_dimensions()  # Some programs record a wrong extent.
                 lines = enumerate(sheet.iter_rows(values_only=True), 1)
-                rows = (row_of(n, [_cell(v) for v in values[:MAX_COLUMNS]]) for n, values in lines)
+                rows = (
+                    row_of(n, [cell_of(v) for v in values[:MAX_COLUMNS]]) for n, values in lines
+                )
                 sheets.append((sheet.title, iter(list(filter(None, rows)))))
             return sheets
     except InputError:
@@ -141,7 +180,7 @@ def worksheets(path: Path) -> list[tuple[str, Iterator[SheetRow]]]:
         raise InputError("not a workbook that can be read; save it again as xlsx or CSV") from None
 
 
-def _cell(value: object) -> Cell:
+def cell_of(value: object) -> Cell:
     if isinstance(value, dt.time):
         return value.isoformat()
     if isinstance(value, dt.datetime) and value.year == 1900:  # Over 24 h, formatted as a time.
