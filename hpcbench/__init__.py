@@ -4,12 +4,14 @@ The public names are imported on first use, so that the command line starts quic
 loads nothing of the scheduler.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
 
 from hpcbench.errors import HpcbenchError, InputError
 
+TYPE_CHECKING = False  # every Python of a job imports this, and `typing` takes milliseconds
 if TYPE_CHECKING:
+    from typing import Any
+
     from hpcbench.analysis.request.api import request as request
     from hpcbench.campaign.cancel import cancel as cancel
     from hpcbench.campaign.check import check as check
@@ -50,6 +52,8 @@ __all__.extend(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    from importlib import import_module
+
     if name in ("analysis", "callback"):
         return import_module(f"hpcbench.{name}")
     if name not in _HOMES:

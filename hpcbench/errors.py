@@ -1,7 +1,10 @@
 """Errors meant for the user: each names the thing, the cause and the way out."""
 
-from collections.abc import Iterable
-from difflib import get_close_matches
+from __future__ import annotations
+
+TYPE_CHECKING = False  # every Python of a job imports this
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
 
 class HpcbenchError(Exception):
@@ -27,6 +30,8 @@ class SettingError(InputError):
 
 def suggest(word: str, valid: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest valid one, or else a few of them."""
+    from difflib import get_close_matches
+
     choices = list(valid)
     if nearest := get_close_matches(word.lower(), choices, n=1):
         return f"did you mean {nearest[0]}?"

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from hpcbench.launch import containers
+from hpcbench.launch import containers, protection
 from hpcbench.launch.allocation import time_limit_signal
 from hpcbench.launch.attempt import Launch
 from hpcbench.launch.launchers import PROBE_FOLDER, START, Launcher, launcher_of, python_of
@@ -94,6 +94,10 @@ def _environment(launcher: Launcher) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "2",
+        # Left alone, torchrun gives two ranks one thread each, and a single rank every core.
+        "OMP_NUM_THREADS": str(job.threads),
+        "MKL_NUM_THREADS": str(job.threads),
+        **protection.guard_environment(job, launch.folder),
     }
     settings = probe_settings(job, launch.folder)
     return {
@@ -103,9 +107,6 @@ def _environment(launcher: Launcher) -> dict[str, str]:
         # On SLURM the batch script has set slurm.env already, and its set-up may have built on it.
         **(job.slurm.env if launch.allocation.local else {}),
         **{f"HPCBENCH_{name.upper()}": value for name, value in launcher.placeholders.items()},
-        # Left alone, torchrun gives two ranks one thread each, and a single rank every core.
-        "OMP_NUM_THREADS": str(job.threads),
-        "MKL_NUM_THREADS": str(job.threads),
         "MASTER_ADDR": launch.address,
         "MASTER_PORT": str(launch.port),
         SETTINGS_VARIABLE: settings.to_json() if settings else "",

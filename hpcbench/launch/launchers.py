@@ -14,7 +14,7 @@ from hpcbench.launch.rank import ARGUMENTS_VARIABLE
 from hpcbench.probe import site
 from hpcbench.redaction import credentials
 from hpcbench.store import program
-from hpcbench.store.job import USER_FILES, Job
+from hpcbench.store.job import Job
 
 PROBE_FOLDER = Path(site.__file__).parent
 """On a job's PYTHONPATH, it brings the probe to every Python process."""
@@ -47,7 +47,7 @@ class Launcher(ABC):
     @property
     def placeholders(self) -> dict[str, str]:
         return program.grid_values(self.job) | {
-            "attempt_dir": str(self.launch.folder / USER_FILES),
+            "attempt_dir": str(self.launch.user_files),
             "master_addr": self.launch.address,
             "master_port": str(self.launch.port),
             "node_rank": NODE_RANK,

@@ -14,6 +14,7 @@ from pathlib import Path
 from hpcbench.cluster.kit.network import nccl_log_environment, remove_nccl_logs
 from hpcbench.cluster.kit.reachability import answering, routes
 from hpcbench.findings import Finding
+from hpcbench.launch import protection
 from hpcbench.launch.allocation import (
     Allocation,
     step_environment,
@@ -46,7 +47,14 @@ def run_program(attempt: RunningAttempt) -> Ending:
     if not has_intact_copy(folder.parents[2], job):
         return Ending(1, "lost", f"the campaign's copy of {job.workload.script} is gone or damaged")
     _warn_of_python(job, folder, allocation)
-    status, stopped = _run(attempt)
+    protection.prepare(folder)
+    try:
+        status, stopped = _run(attempt)
+        refusal = protection.refusal(folder)
+    finally:
+        protection.clean_up(folder)
+    if refusal and not (folder / RESULT).exists():
+        return Ending(1, "protected-file", refusal)
     exited_with_0 = status == 0 and not stopped
     if not (folder / RESULT).exists():
         reports = rank_reports.last_reports(folder, job.run.gpus, exited_with_0=exited_with_0)
@@ -58,7 +66,7 @@ def run_program(attempt: RunningAttempt) -> Ending:
         with suppress(FileNotFoundError):
             (folder / RESULT).rename(folder / f"discarded-{RESULT}")
         return Ending(status or 1, stopped)
-    if stopped == "hang" and (folder / RESULT).exists():
+    if stopped in ("hang", "protected-file") and (folder / RESULT).exists():
         return Ending(0)
     if stopped == "hang":
         waited = format_duration(job.step_timeout)
@@ -140,6 +148,8 @@ def _watch(launcher: subprocess.Popen[bytes], attempt: RunningAttempt) -> StopRe
         reason = attempt.told_to_stop()
         if reason and launcher.returncode != 0:
             return reason
+        if protection.refusal(folder):  # it may have ended only one of the program's processes
+            return "protected-file"
         if launcher.returncode is not None:
             return None
         # The import of an image is silent, and can take longer than any hang timeout.

@@ -76,6 +76,9 @@ def _make_job(spec: Spec, run: Run) -> Job:
     """A job from a spec that has the run's `vary` values applied and no `auto` device."""
     workload, slurm = spec.workload, spec.slurm
     workers, threads = split_cores(run.cpus_per_gpu, workload.device, workload.loader_workers)
+    stated_threads = slurm.env.get("OMP_NUM_THREADS", "")
+    if stated_threads.isdecimal() and int(stated_threads):
+        threads = int(stated_threads)
     memory_mb = slurm.mem or (slurm.mem_per_gpu and slurm.mem_per_gpu * run.ranks_per_node)
     return Job(
         campaign=spec.name,

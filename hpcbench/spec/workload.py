@@ -15,7 +15,7 @@ from pydantic import (
 
 from hpcbench.errors import SettingError
 from hpcbench.spec.output import OutputOrPreset
-from hpcbench.spec.values import AnyCase, Axis, Count, Line, Section, Whole
+from hpcbench.spec.values import AnyCase, Axis, Count, Line, Section, Several, Whole
 
 MAX_LABELS = 10_000
 
@@ -30,6 +30,7 @@ VarValue = Annotated[
     BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value),
     WithJsonSchema({"title": "text", "type": ["string", "number", "boolean"]}),
 ]
+Tracker = Literal["wandb", "mlflow", "comet", "neptune", "clearml", "hub"]
 Timing = Annotated[Literal["auto", "recorder", "wall", "output"], AnyCase]
 
 
@@ -166,6 +167,12 @@ class Workload(Section):
     output: OutputOrPreset = None
     """The figure to read from your program's output, or a preset: `megatron`, `nanogpt`,
     `torchtitan` or `tqdm`."""
+    writes: Several[Line] = ()
+    """Files and folders that your program may really change. Its changes to any others are
+    diverted to the attempt's folder."""
+    trackers: Several[Tracker] = ()
+    """Those that your program may really log to; `hub` is a push to Hugging Face. The others are
+    turned off."""
 
     @field_validator("module")
     @classmethod

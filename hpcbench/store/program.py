@@ -14,7 +14,7 @@ from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
 
-from hpcbench.atomic_files import draft_name
+from hpcbench.atomic_files import draft_name, writing
 from hpcbench.errors import SettingError
 from hpcbench.findings import Finding
 from hpcbench.spec.workload import Workload
@@ -91,13 +91,6 @@ def program_findings(jobs: Sequence[Job]) -> list[Finding]:
         message = f"{trainer} imports nothing that uses PyTorch, so no step would be seen"
         remedy = "to time it as a whole, set workload.timing to wall"
         findings.append(Finding("no-torch", message, remedy))
-    has_own_folder = {"attempt_dir", "run_id"} & _placeholders_in(workload.args)
-    if trainer and workload.requires_steps and len(jobs) > 1 and not has_own_folder:
-        message = (
-            f"All runs and repeats of {trainer} share its output folder, so they may overwrite or "
-            "resume from checkpoints there"
-        )
-        findings.append(Finding("shared-output", message, "give it {attempt_dir} in workload.args"))
     return list(dict.fromkeys(findings))
 
 
@@ -186,7 +179,8 @@ def keep_script(campaign: Path, job: Job) -> None:
     copy = script_copy(campaign, job)
     if job.workload.script and copy and not has_intact_copy(campaign, job):
         copy.parent.mkdir(parents=True, exist_ok=True)
-        draft = shutil.copyfile(job.workload.script, draft_name(copy))
+        with writing(copy):
+            draft = shutil.copyfile(job.workload.script, draft_name(copy))
         if file_digest(draft) != copy.parent.name:
             draft.unlink()
             raise SettingError("workload.script", "changed while it was submitted; submit again")

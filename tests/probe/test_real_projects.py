@@ -228,7 +228,7 @@ def test_a_variables_value_reaches_the_program_unchanged(prefix, value):
     ("arguments", "expected"),
     [
         ("--batch {batch_size} --out {attempt_dir}", ["does not know {batch_size}"]),
-        ("--batch {micro_batch}", ["share its output folder"]),
+        ("--batch {micro_batch}", []),
         ("{mine} ${other} x{3} --out=runs/{run_id}", []),
     ],
 )

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
 
-OnImport = Callable[[Any], None]
+TYPE_CHECKING = False  # `typing` takes longer to import than all of the guard
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    OnImport = Callable[[Any], None]
 
 
 def on_import(callbacks: Mapping[str, OnImport]) -> None:

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_flatten
 
 from hpcbench.errors import HpcbenchError
+from hpcbench.probe.guard.rules import PROBES_OWN
 from hpcbench.probe.records import Checkpoint
 from hpcbench.probe.sensors.deadline import time_left_s
 
@@ -90,7 +91,7 @@ def _save_and_load(
         return written
 
     _require_room(folder, tensors)
-    with tempfile.TemporaryFile(dir=folder) as file:
+    with tempfile.TemporaryFile(prefix=PROBES_OWN, dir=folder) as file:
         start = time.perf_counter()
         torch.save(tensors, cast(Any, SimpleNamespace(write=write, flush=file.flush)))
         file.flush()

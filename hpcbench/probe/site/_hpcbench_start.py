@@ -1,7 +1,8 @@
-"""Makes `hpcbench` importable in any Python of a job, and starts the probe when torch is imported.
+"""Makes `hpcbench` importable in any Python of a job, guards the user's files in it, and starts the
+probe when torch is imported.
 
-Every Python process of the job imports this, so it imports nothing itself. As a script, it runs
-the `main` of one of hpcbench's modules, even where PYTHONPATH has been replaced:
+Every Python process of the job imports this, so it imports as little as it can. As a script, it
+runs the `main` of one of hpcbench's modules, even where PYTHONPATH has been replaced:
 
     python _hpcbench_start.py MODULE [ARG ...]
 """
@@ -10,6 +11,7 @@ import os
 import sys
 
 _SETTINGS_VARIABLE = "_HPCBENCH_PROBE"
+_GUARD_VARIABLE = "_HPCBENCH_GUARD"
 
 
 class _Finder:
@@ -50,6 +52,10 @@ def _run_module() -> None:
 if __name__ != "__main__" or "_hpcbench_start" not in sys.modules:
     _finder = _Finder()
     sys.meta_path.insert(0, _finder)  # type: ignore[arg-type]
+    if os.environ.get(_GUARD_VARIABLE):
+        from hpcbench.probe import guard
+
+        guard.start()
     if "torch" in sys.modules:  # a .pth file has imported it
         _finder.start_probe()
 if __name__ == "__main__":
