@@ -32,7 +32,7 @@ PACKAGES = {
     "psutil": "psutil",
     "rich": "rich",
     "ruamel.yaml": "ruamel",
-    "charset-normalizer": "charset_normalizer",
+    "beautifulsoup4": "bs4",
 }
 """What it needs, with the name that each is imported by."""
 TESTS_SHARE = 0.45

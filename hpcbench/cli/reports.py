@@ -53,8 +53,8 @@ Decimal = Annotated[
     Literal["point", "comma"] | None,
     _option("point|comma", "A table's decimal mark.", case_sensitive=False),
 ]
-Column = Annotated[str | None, _option("HEADING", "A table's column of times or rates.")]
-SizeColumn = Annotated[str | None, _option("HEADING", "A table's column of sizes.")]
+Column = Annotated[str | None, _option("HEADING|N", "A table's column of times or rates.")]
+SizeColumn = Annotated[str | None, _option("HEADING|N", "A table's column of sizes.")]
 Output = Annotated[Path | None, _option("FILE", "The PDF to write.", "--output", "-o")]
 Paper = Annotated[
     Literal["a4", "letter"], _option("a4|letter", "The paper. Default: a4.", case_sensitive=False)

@@ -20,7 +20,7 @@ Release = tuple[int, ...]
 OLDEST_PYTHON = (3, 9)
 OLDEST_TORCH = (2, 1)
 
-_FOR_BUILT_IN_WORKLOADS = ("accelerate", "charset-normalizer", "psutil", "pydantic", "transformers")
+_FOR_BUILT_IN_WORKLOADS = ("accelerate", "beautifulsoup4", "psutil", "pydantic", "transformers")
 """Of hpcbench's dependencies, those besides torch that every built-in workload imports."""
 
 _REPORT = """

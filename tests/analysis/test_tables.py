@@ -68,6 +68,12 @@ def test_every_form_reads_like_the_clean_one(read, content):
     assert analysis.excluded.empty
 
 
+def test_microseconds_in_a_utf8_document_stay_microseconds(read):
+    prose = "# Strong scaling\n\n- `--lr 3e-4` and `--bf16` were set\n\n```sh\nsrun -N2 a.sh\n```\n\n"
+    table = "| GPUs | latency (µs) |\n|---|---|\n| 1 | 900 |\n| 2 | 480 |\n"
+    assert times_of(read(prose + table, "a.md")) == pytest.approx({1: 900e-6, 2: 480e-6})
+
+
 def test_a_workbook_with_a_title_durations_and_two_sheets(tmp_path):
     book = Workbook()
     book.active.title = "Strong scaling"
