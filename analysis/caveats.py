@@ -14,7 +14,7 @@ from hpcbench.analysis.forecasting.speed import Speed
 from hpcbench.analysis.formatting import duration
 from hpcbench.analysis.measurements import CPU_RANKS, ReadResults, Repeat, usable
 from hpcbench.analysis.points import NOISY, SLOW_NETWORK
-from hpcbench.analysis.recommendation import IMPLAUSIBLE, on_slow_network
+from hpcbench.analysis.recommendation import on_slow_network
 from hpcbench.analysis.series import Series, grouped, scalings_seen
 from hpcbench.findings import Finding
 from hpcbench.store.folder import SMOKE
@@ -26,6 +26,8 @@ SHOWN_APART = (SLOW_NETWORK, BUILT_IN, FAR_FORECAST)
 """A summary shows these beside what they concern, and the others in its list of caveats."""
 TESTED_REACH = 4
 """Forecasts have been tested up to this many times the largest measured size."""
+_NOTES_ON_HOURS = ("local", "unverified", "synthetic-data", "short-window")
+"""What a benchmark did not see, and a production run will. A request repeats these notes."""
 _MOST_SLOW_NETWORKS = 2
 _FLAGS = {
     "superlinear": "Speed-up is better than ideal at {}; a slow baseline or cache effects can "
@@ -61,12 +63,12 @@ def of_study(
 
 
 def of_benchmark(speed: Speed, inputs: ReadResults) -> list[Finding]:
-    """The warnings that a report would give on the hours at this speed."""
+    """What a report would say of the hours at this speed."""
     series = speed.series
     found = [*of_size(speed), *_of_network(series), *of_code(series), *_of_origin(series)]
-    found += [*_of_tables(inputs), *_of_sizes(series)]
-    warnings = [finding for finding in found if finding.severity != "note"]
-    return [*warnings, *_of_runs(series.measurements, but=SLOW_NETWORK)]
+    found += [*_of_tables(inputs), *_of_sizes(series), *of_windows([series])]
+    bearing = [each for each in found if each.severity != "note" or each.check in _NOTES_ON_HOURS]
+    return [*bearing, *_of_runs(series.measurements, but=SLOW_NETWORK)]
 
 
 def slow_networks(every: Sequence[Series], headline: Series) -> list[Finding]:
@@ -149,7 +151,7 @@ def _of_origin(series: Series) -> Iterator[Finding]:
         yield note("changed-settings", message)
     if traits.get("data.source") == "synthetic":
         yield note("synthetic-data", "The data is synthetic; real data may take longer to load.")
-    if setup.method.is_from_trainer and any(p.efficiency > IMPLAUSIBLE for p in series.points):
+    if series.is_overstated:
         yield Finding(
             "overstated-speed",
             "Trainer 4 overstates the speed of a run that was resumed or stopped early, which "

@@ -8,6 +8,7 @@ from typing import Literal
 from hpcbench.analysis.forecasting.speed import Speed
 from hpcbench.analysis.job_chain import Overheads, RunHours, advised_interval, plan_chain
 from hpcbench.analysis.machine import JobShape, Machine
+from hpcbench.analysis.measurements import OptionError
 from hpcbench.analysis.statistics import Interval
 
 CONTINGENCY = 0.05
@@ -113,8 +114,11 @@ def estimate_runs(
 ) -> Estimate:
     """Runs whose steps take `steady_hours` at the benchmark's `speed`, as chains of jobs.
 
-    Raises `SettingError` if such a run would never end.
+    Raises `SettingError` if such a run would never end, and `OptionError` for a speed that must
+    not be used.
     """
+    if speed.series.why_no_hours:
+        raise OptionError(None, f"{speed.series.name}: {speed.series.why_no_hours}")
     steps, step_s, training = None, None, steady_hours / stated.speed_factor
     measured_step_s = step_time_s(speed)
     if measured_step_s and (steps := _whole_steps(speed, steady_hours * 3600 / measured_step_s)):

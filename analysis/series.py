@@ -12,6 +12,7 @@ from hpcbench.analysis.machine import Machine
 from hpcbench.analysis.measurements import CPU_RANKS, MAX_SIZE, Repeat, Setup, distinct_values
 from hpcbench.analysis.points import Point, next_point
 from hpcbench.analysis.recommendation import (
+    IMPLAUSIBLE,
     NEAR_BEST,
     SizeChoice,
     cheapest,
@@ -20,6 +21,7 @@ from hpcbench.analysis.recommendation import (
 )
 from hpcbench.errors import InputError
 from hpcbench.spec import Scaling
+from hpcbench.store.folder import SMOKE
 from hpcbench.text import counted, listing, one_line, singular
 
 Key = TypeVar("Key", bound=Hashable)
@@ -60,6 +62,25 @@ class Series:
     @property
     def counts_tokens(self) -> bool:
         return all(point.metrics.tokens_per_s for point in self.points)
+
+    @property
+    def is_overstated(self) -> bool:
+        """Whether Trainer's own figures show the sign of a run that was resumed or cut short."""
+        is_implausible = any(point.efficiency > IMPLAUSIBLE for point in self.points)
+        return self.setup.method.is_from_trainer and is_implausible
+
+    @property
+    def why_no_hours(self) -> str | None:
+        """Why its speed is probably not that of a production run."""
+        # A program that is timed as a whole runs in full in a smoke test too.
+        if SMOKE in dict(self.setup.identity) and self.setup.method.is_verified:
+            return "a smoke test runs too few steps to give hours; submit the campaign itself"
+        if self.is_overstated:
+            return (
+                f"an efficiency over {IMPLAUSIBLE:.0%} in Trainer's own figures points to a run "
+                "that was resumed or stopped early; leave it out, or time whole runs"
+            )
+        return None
 
     @cached_property
     def choice(self) -> SizeChoice:

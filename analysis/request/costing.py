@@ -196,6 +196,8 @@ def _study(
         raise SettingError("from", str(error)) from None
 
     def check(series: Series) -> None:
+        if series.why_no_hours:
+            raise SettingError("from", series.why_no_hours)
         if not experiment.steps:
             steady_hours(speed_at(series, series.baseline.size), _budget(experiment))
 

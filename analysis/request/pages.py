@@ -18,6 +18,7 @@ from hpcbench.analysis.request.costing import Proposal
 from hpcbench.analysis.request.proposal_findings import ALERTS, findings_of
 from hpcbench.analysis.request.request_tables import FORMS, GIB, Form
 from hpcbench.analysis.series import grouped
+from hpcbench.atomic_files import write_atomic
 from hpcbench.errors import InputError
 from hpcbench.findings import Finding
 from hpcbench.text import listing, one_line
@@ -36,7 +37,8 @@ class _Layout(NamedTuple):
     """How many have their timings shown, if not all."""
     memory_table: bool = True
     hours_table: bool = True
-    caveats: bool = True
+    notes: bool = True
+    """A warning, which may change the hours, is never left out."""
 
 
 _ONE_PAGE = _Layout(0.88, pages=1)
@@ -48,7 +50,7 @@ _LAYOUTS = (
     _Layout(0.8, every_size=False, benchmarks=4, memory_table=False),
     _Layout(0.76, every_size=False, benchmarks=1, memory_table=False, hours_table=False),
     _Layout(
-        0.76, every_size=False, benchmarks=1, memory_table=False, hours_table=False, caveats=False
+        0.76, every_size=False, benchmarks=1, memory_table=False, hours_table=False, notes=False
     ),
 )
 
@@ -59,14 +61,12 @@ def write_request(proposal: Proposal, output: Path, form: Form | None, paper: st
         folder, figure = Path(scratch), _figure(proposal)
         whole = _document(proposal, figure, _LAYOUTS[0])
         for suffix, convert in (("md", table_files.as_markdown), ("tex", table_files.as_article)):
-            (folder / f"request.{suffix}").write_text(convert(whole), encoding="utf-8")
+            write_atomic(folder / f"request.{suffix}", convert(whole), sync=False)
         if form:
             table = request_tables.form_table(proposal, form)
             sheet = ReportDocument(proposal.title, f"In the columns of {FORMS[form]}'s form")
             sheet.table("form", table, "")
-            (folder / f"form-{form}.md").write_text(
-                table_files.as_markdown(sheet), encoding="utf-8"
-            )
+            write_atomic(folder / f"form-{form}.md", table_files.as_markdown(sheet), sync=False)
             pdf.write_table(table, folder / f"form-{form}", headings=True)
         names = pdf.write_files(whole, folder)
         for layout in (_ONE_PAGE, *_LAYOUTS) if len(proposal.benchmarks) < 2 else _LAYOUTS:
@@ -115,10 +115,10 @@ def _document(
 
 def _add_caveats(document: ReportDocument, findings: Sequence[Finding], layout: _Layout) -> None:
     document.section("Caveats")
-    if layout.caveats:
-        document.text(*(sentence(finding.message) for finding in findings))
-    elif findings:
-        document.text("For lack of room, the caveats are only in request.md and request.tex.")
+    shown = [each for each in findings if layout.notes or each.severity != "note"]
+    document.text(*(sentence(finding.message) for finding in shown))
+    if len(shown) < len(findings):
+        document.text("For lack of room, lesser caveats are only in request.md and request.tex.")
 
 
 def _add_timings(document: ReportDocument, proposal: Proposal, layout: _Layout) -> None:

@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from hpcbench import units
 from hpcbench.analysis.budget import Unit, parse_amount
 from hpcbench.errors import InputError, SettingError
+from hpcbench.files import user_path
 from hpcbench.spec import Scaling, locate
 from hpcbench.spec.document import read_document
 from hpcbench.spec.validation import validated
@@ -42,13 +43,18 @@ contingency: 5%
 """
 
 
-def _duration_hours(given: Any) -> float:
-    text = str(given).strip()
+def _require_unit(text: str) -> None:
+    """SLURM reads `24` and `24:00` as minutes, where people mean hours."""
     if re.fullmatch(r"[\d.]+", text) and text.strip("0."):
         raise ValueError(f"{text} has no unit; write {text}m or {text}h")
     if clock := re.fullmatch(r"(\d+):(\d+)", text):
         first, second = map(int, clock.groups())
         raise ValueError(f"{text} is ambiguous; write {first}h{second}m or {first}m{second}s")
+
+
+def _duration_hours(given: Any) -> float:
+    text = str(given).strip()
+    _require_unit(text)
     return units.parse_duration(text).total_seconds() / 3600
 
 
@@ -158,6 +164,14 @@ class ProposalSettings(OverheadSettings):
     experiments: Any
     contingency: Share | None = None
 
+    @model_validator(mode="after")
+    def _check_durations(self) -> Self:
+        try:
+            _require_unit(str(self.slurm.get("max_time")).strip())
+        except ValueError as error:
+            raise SettingError("slurm.max_time", str(error)) from None
+        return self
+
 
 @dataclass(frozen=True)
 class ProposalFile:
@@ -169,7 +183,11 @@ class ProposalFile:
     places: Mapping[str, str]
 
     def source_of(self, experiment: Experiment) -> Path:
-        return self.path.parent / Path(os.path.expandvars(experiment.source or "")).expanduser()
+        base = self.path.parent
+        try:
+            return base / user_path(os.path.expandvars(experiment.source or ""), base)
+        except InputError as error:
+            raise SettingError("from", str(error)) from None
 
     @contextmanager
     def locating(self, index: int | None = None) -> Iterator[None]:

@@ -78,6 +78,7 @@ class Measurement:
         self.done = False
 
         self._began, self._training = time.time(), False
+        self._reported = False
         self._passes = self._batches = self._batches_in_pass = self._grace_steps = 0
         self._data_digest = b""
         self._monitor: Monitor | None = None
@@ -247,6 +248,7 @@ class Measurement:
         elif self._traffic:
             report.network = self._traffic.read()
         report.write(settings.folder, provisional=provisional and ended_early)
+        self._reported = True
         if together:
             ranks.meet("recorded")  # a launcher ends all ranks as soon as one fails
 
@@ -261,7 +263,9 @@ class Measurement:
     def close(self) -> None:
         """Remove all hooks and stop all threads, whether or not the script succeeded."""
         # A command may go on with other work, which must not look like a step that hangs.
-        self._progress.stop(erase=bool(self.settings and not self.settings.requires_steps))
+        may_go_on = bool(self.settings and not self.settings.requires_steps)
+        # The progress of steps that gave no report stays, to show that their process failed.
+        self._progress.stop(erase=may_go_on and (self._reported or not self._timeline.steps))
         if self._after_window:
             self._after_window.close()
         for watcher in filter(None, [self._monitor, self._collector]):

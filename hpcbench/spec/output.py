@@ -46,7 +46,7 @@ class Output(Section):
     per: Annotated[Literal["job", "device"], AnyCase] = "job"
     """Whether a throughput is the whole job's, or that of one device."""
     time_unit: Annotated[Literal["s", "ms", "us", "min", "h"], AnyCase] = "s"
-    """The unit of a time."""
+    """The unit of a time that is printed without one."""
     use: Annotated[Literal["last", "median", "mean"], AnyCase] = "last"
     """Which figure counts. With `median` or `mean`, each match is taken as a step's."""
     skip: Whole | None = None
@@ -106,21 +106,6 @@ class Output(Section):
         unit = self.unit.lower().partition("/")[0].strip()
         names = (name for name, spellings in _WORK.items() if re.fullmatch(spellings, unit))
         return next(names, None) if self.kind == "throughput" else None
-
-    @property
-    def unit_warning(self) -> str:
-        """Empty, unless the pattern's own text suggests that a time is not in seconds."""
-        return self.warn_of_unit(re.sub(r"\\[a-zA-Z]", " ", self.pattern))
-
-    def warn_of_unit(self, text: str) -> str:
-        """Empty, unless `text` names milliseconds and the figure is read as seconds."""
-        named = re.search(r"(?i)(?<![a-z])(ms|msecs?|milliseconds?)(?![a-z])", text)
-        if not named or self.kind != "time" or self.time_unit != "s":
-            return ""
-        return (
-            f"workload.output: the figure is printed with `{named[0]}`, but is read as seconds; "
-            "set workload.output.time_unit to ms"
-        )
 
 
 OutputOrPreset = Annotated[

@@ -32,6 +32,22 @@ MEMORY_KILL = (
     ": Out Of Memory"
 )
 """How SLURM reports a kill for memory in `launch.log`."""
+GPU_OUT_OF_MEMORY = "|".join(
+    [
+        "(CUDA|HIP|XPU|MPS backend) out of memory(?!.*more than 1EB)",
+        r"(CUDA( driver| runtime)? error|HIP error|Error \[(CUDA|HIP)\]): out of memory",
+        "CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory",
+        "(CU|HIP)(BLAS|SPARSE|SOLVER|DNN)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED",
+        "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "rocblas_status_memory_error|miopenStatusAllocFailed",
+        r"HSA_STATUS_ERROR_OUT_OF_RESOURCES.*Available Free mem : 0 MB",
+        "([Cc]uda|HIP) failure:? (2 )?'out of memory'",
+        "Failed to CUDA (calloc|malloc)",
+        r"(?i:cuda (runtime )?error) ?\(?\d*\)? ?:.{0,80}out of memory",
+        "RESOURCE_EXHAUSTED: Out of memory|OOM when allocating tensor|Out of memory allocating",
+    ]
+)
+"""How torch and the GPU's libraries report it in a node's log."""
 
 StopReason = Literal["signal", "cancel", "time-limit", "hang", "edit", "lost", "protected-file"]
 _R = TypeVar("_R")

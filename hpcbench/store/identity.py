@@ -49,7 +49,7 @@ def asked_traits(result: Result) -> Traits:
     changes = [  # Only a label: the changed values are among the settings too.
         f"{key}={text}"
         for key, text in sorted(displayed(as_traits(asked.changes)))
-        if key.startswith(("workload.", "batch."))
+        if key.startswith(("workload.", "batch.")) and key != "workload.writes"
     ]
     if run.scaling == "weak":
         batch = {"batch.per_device": run.micro_batch, "batch.grad_accum": run.grad_accum}
@@ -107,6 +107,7 @@ def _workload(stored_json: str, timing: str) -> dict[str, Any]:
     except (ValueError, InputError):  # A value that only a later release knows.
         filled = defaults
     workload = filled | flatten(stored) | {"timing": timing}
+    workload.pop("writes", None)  # A permission, and the remedy for `protected-file`.
     if not any(workload[key] for key in PROGRAM_KEYS):
         return workload
     # A user's program does not use the default model or data set, so these are left out.

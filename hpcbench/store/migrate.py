@@ -18,6 +18,7 @@ from hpcbench.spec.slurm import Slurm
 from hpcbench.spec.values import Section
 from hpcbench.spec.workload import Workload
 from hpcbench.store.attempt_files import LAUNCH_LOG, MEMORY_KILL, read_ends
+from hpcbench.store.doubts import MOST_SKIPPED, judged
 
 if TYPE_CHECKING:
     from hpcbench.store.folder import Kind, Manifest
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 UNFINISHED = "unfinished"
 """The check that fails the result of a program that was stopped."""
 _STEP_KILLED = re.compile(rf"STEP \S+ ON \S+ CANCELLED AT [^*\n]*[^* \n]|{MEMORY_KILL}")
+_ONLY_WARNED = ("0.1.0", "0.2.0")
+"""The releases that gave a warning where a figure was probably wrong."""
+_NOW_INVALID = ("suspended", "warm-up", "printed-figure", "lost-steps")
 
 
 def upgrade_manifest(manifest: "Manifest", folder: Path) -> "Manifest":
@@ -40,15 +44,46 @@ def upgrade_manifest(manifest: "Manifest", folder: Path) -> "Manifest":
 
 def upgrade_result(result: "Result", folder: Path) -> "Result":
     """The result that an attempt's folder holds, judged as it would be today."""
+    release = result.versions.get("hpcbench")
     # Findings had no severity, and would be read as warnings.
     invalid = [replace(finding, severity="error") for finding in result.invalid]
     # 0.1.0 timed any program that exited with 0, as one may do when it is told to stop.
-    if result.timing != "recorder" and result.versions.get("hpcbench") == "0.1.0":
+    if result.timing != "recorder" and release == "0.1.0":
         kill = _STEP_KILLED.search(read_ends(folder / LAUNCH_LOG))
         if kill:
             message = f"SLURM stopped the program: {kill[0]}"
             invalid.append(Finding(UNFINISHED, message, severity="error"))
-    return result.model_copy(update={"invalid": invalid}) if invalid else result
+            return result.model_copy(update={"invalid": invalid})
+    if release not in _ONLY_WARNED:
+        return result.model_copy(update={"invalid": invalid}) if invalid else result
+
+    warnings = []
+    for finding in map(_upgrade_warning, result.warnings):
+        if finding.check in _NOW_INVALID:
+            invalid.append(replace(finding, severity="error"))
+        else:
+            warnings.append(finding)
+    result = result.model_copy(update={"invalid": invalid, "warnings": warnings})
+    return judged(result, folder, None if result.job_id else _cpus_of_machine(result))
+
+
+def _upgrade_warning(warning: Finding) -> Finding:
+    """With today's code and severity. What decides them was stored only in the message."""
+    if warning.check == "short" and "during warm-up" in warning.message:
+        return replace(warning, check="warm-up")
+    if warning.check == "batch" and "the throughput is too" in warning.message:
+        return replace(warning, check="samples")
+    skipped = re.match(r"fp16 overflow skipped (\d+) of (\d+)", warning.message)
+    if skipped and int(skipped[1]) > MOST_SKIPPED * int(skipped[2]):
+        return replace(warning, severity="error")
+    return warning
+
+
+def _cpus_of_machine(result: "Result") -> int | None:
+    """Those that a local run could use, as far as its result tells."""
+    used = {cpu for rank in result.observed.ranks for cpu in rank.affinity}
+    stated = result.hardware.get("node_cpus")
+    return len(used) or (stated if isinstance(stated, int) else None)
 
 
 def upgrade_intent(intent: "Intent", slurm: Slurm) -> "Intent":

@@ -14,6 +14,7 @@ from hpcbench.probe.records import Checkpoint, Exchange, Operator, StageMemory
 from hpcbench.spec.run import Run
 from hpcbench.store.job import RESULT, Job
 from hpcbench.store.network import Network
+from hpcbench.store.privacy import access_mode
 
 MAX_BYTES = 256 * 2**20
 _FIGURE_NAMES = {
@@ -250,7 +251,8 @@ class Result(Record):
 
     def write(self, folder: Path) -> bool:
         """Write it into an attempt's folder, unless that has a result."""
-        return write_once(folder / RESULT, self.model_dump_json())
+        mode = access_mode(self.asked) & 0o666
+        return write_once(folder / RESULT, self.model_dump_json(), mode=mode)
 
 
 def read_result(path: Path) -> Result:

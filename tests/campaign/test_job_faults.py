@@ -96,7 +96,7 @@ def test_scancel_of_a_running_and_of_a_pending_element(cluster):
     assert len(bench.recovers(only=[running.run.id, pending.run.id])) == 2
 
 
-def test_a_suspended_job_is_running_and_not_hung(cluster):
+def test_a_suspended_job_is_not_hung_and_is_measured_again(cluster):
     bench = Bench("wait", measure={"hang_timeout": "9s"})
     (run,) = bench.submit().runs
     bench.up()
@@ -107,9 +107,13 @@ def test_a_suspended_job_is_running_and_not_hung(cluster):
     assert bench.resubmit() == []
     bench.fault(None)
     cluster.run("scontrol", "resume", run.job_id)
-    bench.has_one_result_per_run()
-    assert len(bench.starts()) == 1
-    assert "was suspended" in bench.runs()[0].warnings[0]
+    (run,) = bench.ended()
+    assert run.cause == "preempted" and "suspended" in run.detail
+    with pytest.raises(hpcbench.InputError, match="SLURM suspended the job"):
+        hpcbench.analysis.analyze(bench.folder)
+    assert [decision.reason for decision in bench.resubmit()] == ["the same again"]
+    (run,) = bench.ended()
+    assert (run.state, run.attempt, run.warnings, len(bench.starts())) == ("done", 2, (), 2)
 
 
 def test_a_rank_killed_on_the_second_node_ends_the_job_and_gets_the_blame(cluster):

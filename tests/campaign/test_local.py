@@ -80,13 +80,12 @@ def test_gpu_oom_is_never_the_same_again_and_a_change_is_recorded():
     assert before.items() <= snapshot(bench.folder).items()
 
 
-def test_a_retry_in_other_surroundings_is_flagged_in_the_analysis():
+def test_a_retry_in_other_surroundings_is_labelled_with_them():
     bench = Bench("print ncclSystemError")
     bench.submit(local=True)
     bench.recovers("slurm.env.NCCL_IB_DISABLE=1")
-    assert "ran with slurm.env.NCCL_IB_DISABLE = 1" in " ".join(
-        cli("analyze", bench.folder).stdout.split()
-    )
+    (series,) = hpcbench.analysis.analyze(bench.folder).series
+    assert dict(series.setup.traits)["slurm.env.NCCL_IB_DISABLE"] == "1"
 
 
 def test_wait_stops_at_the_stated_number_of_attempts():

@@ -196,7 +196,6 @@ def test_the_precision_is_that_of_training_and_not_of_validation(job):
     [
         ({"per_device": 4, "grad_accum": 2}, 8, 8, None),
         ({"per_device": 4, "grad_accum": 2}, 4, 8, "8 are counted"),
-        ({"per_device": 3}, 4, 4, "the throughput is too low"),
         ({"per_device": 16}, 8, 8, "a step had 8 samples, not the spec's 16"),
         ({}, 6, 6, None),
     ],
@@ -217,15 +216,28 @@ def test_samples_are_checked_against_the_batches_and_the_spec(
     assert [warning in message for message in found] == [True] * bool(warning)
 
 
-@pytest.mark.parametrize(("given", "warning"), [(4, None), (1, "too low"), (32, "too high")])
-def test_samples_are_checked_against_a_loaders_batch_size(job, given, warning):
+def test_samples_that_agree_with_neither_the_batches_nor_the_spec_are_null(tmp_path, monkeypatch):
+    write_job(tmp_path, measure={"warmup_steps": 1, "steps": 3}, batch={"per_device": 3})
+    enter_job(monkeypatch, tmp_path)
+    with Recorder() as recorder:
+        for number, _ in enumerate(recorder.timed([{"x": torch.ones(4, 3)}] * 99), 1):
+            if number % 2 == 0:
+                recorder.step(samples=4, tokens=12)
+    result = result_in(tmp_path)
+    assert (result.metrics.samples_per_s, result.metrics.tokens_per_s) == (None, None)
+    assert "2 batches of 4" in result.unknown["samples_per_s"] and result.metrics.step_time_s
+
+
+@pytest.mark.parametrize(("given", "counted"), [(4, 12), (1, None), (32, None)])
+def test_samples_are_checked_against_a_loaders_batch_size(job, given, counted):
     folder = job(warmup_steps=1, steps=3)
     loader = torch.utils.data.DataLoader([{"x": torch.ones(3)}] * 99, batch_size=4)
     with Recorder() as recorder:
         for _ in recorder.timed(loader):
             recorder.step(samples=given)
-    found = [str(finding) for finding in result_in(folder).warnings if finding.check == "batch"]
-    assert [warning in message for message in found] == [True] * bool(warning)
+    result = result_in(folder)
+    assert result.metrics.samples == counted
+    assert ("samples" in checks(result.warnings)) == (counted is None)
 
 
 def test_weights_that_lack_operators_cost_no_result(job):

@@ -101,4 +101,4 @@ def result_in(folder):
 
 def checks(findings):
     """The names of the checks that fired, less those that depend on the machine and its load."""
-    return {finding.check for finding in findings} - {"cores", "drift"}
+    return {finding.check for finding in findings} - {"cores", "few-cores", "drift"}

@@ -14,6 +14,7 @@ from hpcbench.campaign.tracking.clues import (
 )
 from hpcbench.campaign.tracking.log_patterns import FROM_PROGRAM, FROM_SLURM, SECONDARY, symptoms_of
 from hpcbench.launch.node import DISK_FULL_STATUS
+from hpcbench.store.doubts import SUSPENSION, SWALLOWED_OOM
 from hpcbench.store.verdict import Cause, Verdict
 
 DISK_FULL_CODE = f"{DISK_FULL_STATUS}:0"
@@ -55,8 +56,7 @@ def diagnose(evidence: Evidence) -> Verdict:
 
 def _clues(evidence: Evidence) -> Iterator[Clue]:
     """Explanations, best first. None at all means that the attempt was cancelled."""
-    if evidence.invalid:
-        yield Clue("invalid", evidence.invalid)
+    yield from _failed_checks(evidence)
     yield from _unreachable_nodes(evidence)
     yield from _stalling_faults(evidence)
     yield from _stopped_by_slurm(evidence)
@@ -71,6 +71,16 @@ def _clues(evidence: Evidence) -> Iterator[Clue]:
     if not evidence.state and any(_CANCELLED.search(log.text) for log in evidence.logs):
         return
     yield Clue("lost", "the job ended without a record of why")
+
+
+def _failed_checks(evidence: Evidence) -> Iterator[Clue]:
+    """An invalid result. Some checks have a cause, and so a remedy, of their own."""
+    if SWALLOWED_OOM.check in evidence.failed_checks:
+        yield from search(evidence.logs, symptoms_of("gpu-oom"), warnings=True)
+    if set(evidence.failed_checks) == {SUSPENSION.check}:
+        yield Clue("preempted", evidence.invalid)
+    if evidence.invalid:
+        yield Clue("invalid", evidence.invalid)
 
 
 def _unreachable_nodes(evidence: Evidence) -> Iterator[Clue]:

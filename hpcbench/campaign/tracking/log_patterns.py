@@ -6,7 +6,7 @@ In each table, an earlier entry explains the later ones.
 import re
 from dataclasses import dataclass
 
-from hpcbench.store.attempt_files import MEMORY_KILL
+from hpcbench.store.attempt_files import GPU_OUT_OF_MEMORY, MEMORY_KILL
 from hpcbench.store.verdict import Cause
 
 
@@ -112,20 +112,7 @@ FROM_PROGRAM = (
         meaning="the node's NVSwitch fabric manager is not running",
     ),
     _DEVICE_ASSERTION,
-    _shows(
-        "gpu-oom",
-        "(CUDA|HIP|XPU|MPS backend) out of memory(?!.*more than 1EB)",
-        r"(CUDA( driver| runtime)? error|HIP error|Error \[(CUDA|HIP)\]): out of memory",
-        "CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory",
-        "(CU|HIP)(BLAS|SPARSE|SOLVER|DNN)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED",
-        "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
-        "rocblas_status_memory_error|miopenStatusAllocFailed",
-        r"HSA_STATUS_ERROR_OUT_OF_RESOURCES.*Available Free mem : 0 MB",
-        "([Cc]uda|HIP) failure:? (2 )?'out of memory'",
-        "Failed to CUDA (calloc|malloc)",
-        r"(?i:cuda (runtime )?error) ?\(?\d*\)? ?:.{0,80}out of memory",
-        "RESOURCE_EXHAUSTED: Out of memory|OOM when allocating tensor|Out of memory allocating",
-    ),
+    _shows("gpu-oom", GPU_OUT_OF_MEMORY),
     _shows(
         "gpu-oom",
         "Unable to find a valid cuDNN algorithm",

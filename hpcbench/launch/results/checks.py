@@ -10,6 +10,7 @@ from hpcbench.launch.results.metrics import Figures, cores_of
 from hpcbench.probe.facts import RankReport
 from hpcbench.probe.sensors.nvml import usage
 from hpcbench.probe.step_statistics import drift, relative_error
+from hpcbench.store.doubts import MOST_SKIPPED
 from hpcbench.store.job import Job
 from hpcbench.text import counted
 
@@ -34,7 +35,10 @@ def invalid(job: Job, figures: Figures) -> list[Finding]:
     """The reasons, if any, why the run's figures must not be used."""
     reports = figures.reports
     found = _first_of_each(
-        _not_as_asked(job, reports), _not_training(figures), _not_one_job(reports)
+        _not_as_asked(job, reports),
+        _not_training(figures),
+        _not_one_job(reports),
+        _not_warmed_up(figures),
     )
     return [replace(finding, severity="error") for finding in found]
 
@@ -108,6 +112,14 @@ def _not_one_job(reports: Sequence[RankReport]) -> Found:
         yield Finding("data", f"{pair} got the same batches", remedy)
 
 
+def _not_warmed_up(figures: Figures) -> Found:
+    steps = min(report.end for report in figures.reports)
+    if steps and not figures.warmed_up and figures.stopped_by != "invalid":
+        message = f"the run ended during warm-up, after {counted(steps, 'step')}"
+        remedy = "see in its log whether it caught an error, or give it more steps or data"
+        yield Finding("warm-up", message, remedy)
+
+
 def _resources(job: Job, figures: Figures) -> Found:
     for node in figures.nodes.values():
         cores, cpus, ranks = cores_of(node)
@@ -151,7 +163,7 @@ def _after_window(job: Job, figures: Figures) -> Found:
     others = found.collectives_run or 0
     if found.compute_s and others > _FEW_COLLECTIVES:
         what = f"{others:g} collectives a step, such as SyncBatchNorm's, are not DDP's or FSDP's"
-        message = f"{what} and count as compute: communication is understated"
+        message = f"{what}, and cannot be told from compute"
         yield Finding("other-collectives", message)
     for report in figures.reports:
         if report.late_error:
@@ -185,7 +197,8 @@ def _steadiness(job: Job, figures: Figures) -> Found:
     skipped = max(sum(window.report.series.skipped[window.span]) for window in figures.windows)
     if skipped:
         message = f"fp16 overflow skipped {skipped} of {len(times)} timed updates"
-        yield Finding("skipped-steps", message)
+        is_spoilt = skipped > MOST_SKIPPED * len(times)
+        yield Finding("skipped-steps", message, severity="error" if is_spoilt else "warning")
     change = drift(times)
     if change:
         direction = "slower" if change > 0 else "faster"
@@ -197,7 +210,8 @@ def _window(job: Job, figures: Figures) -> Found:
     """Whether as much was measured as the spec asks for."""
     if not figures.slowest.time_s or figures.stopped_by == "invalid":
         return
-    yield from _too_few_steps(job, figures)
+    if figures.warmed_up:
+        yield from _too_few_steps(job, figures)
     counts = {len(window.time_s) for window in figures.windows}
     if len(counts) > 1:
         yield Finding("uneven", f"the ranks timed between {min(counts)} and {max(counts)} steps")
@@ -211,9 +225,7 @@ def _window(job: Job, figures: Figures) -> Found:
 def _too_few_steps(job: Job, figures: Figures) -> Found:
     times, measure = figures.slowest.time_s, job.measure
     steps, error = counted(len(times), "timed step"), relative_error(times)
-    if not figures.warmed_up:
-        yield Finding("short", f"the run ended during warm-up; it has only {steps}")
-    elif figures.stopped_by == "end-of-data" and (measure.epochs or measure.steps != "auto"):
+    if figures.stopped_by == "end-of-data" and (measure.epochs or measure.steps != "auto"):
         asked = f"{measure.epochs} epochs" if measure.epochs else f"{measure.steps}"
         yield Finding("short", f"the loop ended after {steps}, not {asked}")
     elif figures.stopped_by in _EARLY_ENDS and (error is None or error > measure.target_error):

@@ -96,7 +96,7 @@ def _check_samples_against_batches(job: Job, reports: Sequence[RankReport], note
                 series.tokens = [None] * len(series.tokens)
                 reason = "pass recorder.step() this rank's samples and tokens in all its batches"
                 notes.unknown["tokens_per_s"] = reason
+        notes.warnings.append(Finding("batch", message))
     else:
-        wrong = "low" if given < seen else "high"
-        message += f"if it trains on {seen:g} samples, the throughput is too {wrong}"
-    notes.warnings.append(Finding(check="batch", message=message))
+        remedy = "pass step() this rank's samples in all of a step's batches"
+        notes.warnings.append(Finding("samples", f"{message}the throughput is not known", remedy))

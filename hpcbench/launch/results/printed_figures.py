@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
+from hpcbench.launch.results.printed_units import scale_of
 from hpcbench.launch.results.progress_bars import training_bar
 from hpcbench.spec.output import Output
 from hpcbench.text import one_line, without_colours
@@ -31,13 +32,11 @@ _IN_SECONDS = re.compile(r"\(s\): +(\d+\.\d+)")
 
 @dataclass
 class Figures:
-    """A pattern's matches in one log, in order. One that cannot be read is NaN."""
+    """A pattern's matches in one log, in seconds or work a second. NaN cannot be read."""
 
     values: "array[float]" = field(default_factory=lambda: array("d"))
     refusal: str = ""
     """Why the last of the NaNs cannot be read."""
-    last_words: str = ""
-    """The text that follows the last figure."""
     title: str = ""
     """For a progress bar, its description."""
     doubt: str = ""
@@ -106,12 +105,12 @@ def _in_patterns_unit(pattern: str, line: str) -> str:
 
 def _add(figures: Figures, match: re.Match[str], shown: str, output: Output) -> None:
     start, end = match.span(1)
-    figures.last_words = match.string[end : end + 16]
     try:
         value = _number(shown, output.decimal, output.kind == "time")
         if _is_part(match):
             line = one_line(match.string[max(0, start - 60) : end + 60])
             raise ValueError(f"is only part of the number in {line!r}")
+        value *= scale_of(match, output)
     except ValueError as error:
         value, figures.refusal = math.nan, f"{shown[:60]!r} {error}"
     figures.values.append(value)

@@ -1,6 +1,5 @@
 """The result of a program that is timed as a whole: its wall time, or figures that it printed."""
 
-import math
 import os
 import platform
 import re
@@ -13,7 +12,7 @@ from hpcbench.errors import HpcbenchError
 from hpcbench.files import FORMAT
 from hpcbench.findings import Finding
 from hpcbench.launch.results.network_use import assess_network
-from hpcbench.launch.results.printed_figures import Figures, read_figures
+from hpcbench.launch.results.printed_figures import read_figures
 from hpcbench.spec.output import Output
 from hpcbench.store.attempt_files import node_ends, node_logs, read_ends
 from hpcbench.store.job import Job
@@ -24,6 +23,8 @@ _MOST_STEPS_KEPT = 10_000
 _WARM_UP = 1.1
 """Leading steps that take this many times the usual are warm-up."""
 _FAR = 1.25
+"""Figures that differ by more than this factor disagree."""
+_FEWEST_AGREEING = 4
 
 _PRINTED_SIZES = {
     ("nanogpt", "tokens"): r"tokens per iteration will be: ([\d,]+)",
@@ -39,6 +40,7 @@ class Timed(NamedTuple):
     metrics: Metrics
     steps: Steps
     warnings: list[Finding]
+    invalid: list[Finding]
 
 
 def program_result(job: Job, folder: Path, hosts: Sequence[str]) -> Result:
@@ -48,7 +50,7 @@ def program_result(job: Job, folder: Path, hosts: Sequence[str]) -> Result:
     if job.workload.output:
         timed = printed_measurement(job, job.workload.output, list(node_logs(folder).values()))
     else:
-        timed = Timed(Metrics(program_time_s=max(end.elapsed_s for end in ends)), Steps(), [])
+        timed = Timed(Metrics(program_time_s=max(end.elapsed_s for end in ends)), Steps(), [], [])
     return Result(
         format=FORMAT,
         timing="output" if job.workload.output else "wall",
@@ -56,6 +58,7 @@ def program_result(job: Job, folder: Path, hosts: Sequence[str]) -> Result:
         observed=Observed(nodes=len(hosts), hosts=list(hosts), network=network),
         metrics=timed.metrics,
         steps=timed.steps,
+        invalid=timed.invalid,
         warnings=[*warnings, *timed.warnings],
         versions={"hpcbench": __version__},
         hardware={"machine": platform.machine(), "node_cpus": os.cpu_count()},
@@ -71,28 +74,32 @@ def printed_measurement(job: Job, output: Output, logs: Sequence[Path]) -> Timed
         raise HpcbenchError(f"workload.output.pattern: no line of output matches {output.pattern}")
     # Seconds for each step, or for each unit of work. A mean of rates would overstate the speed.
     costs = np.frombuffer(figures.values)
-    is_time = output.kind == "time"
-    costs = costs * output.seconds if is_time else 1 / costs
+    if output.kind == "throughput":
+        costs = 1 / costs
     skipped = len(costs) - 1 if output.use == "last" else _skipped(costs, output)
     kept = costs[skipped:]
     if np.isnan(kept).any():
         raise HpcbenchError(f"workload.output.pattern: {figures.refusal}")
     cost = float(np.median(kept) if output.use == "median" else np.mean(kept))
 
-    warnings = [*_doubts(output, figures, costs), *_unsynchronised(job, output, logs)]
-    samples, tokens = _step_size(job, output, logs)
-    if output.preset == "tqdm" and job.run.grad_accum > 1 and figures.title.startswith("Epoch"):
-        samples = tokens = None
-        warnings.append(
-            "workload.output: an epoch's progress bar may count micro-batches, not steps; "
-            "compare only runs with the same grad_accum"
+    doubts = [figures.doubt, *_unsynchronised(job, output, logs)]
+    if job.run.grad_accum > 1 and figures.title.startswith("Epoch"):
+        doubts.append(
+            "workload.output: an epoch's progress bar may count micro-batches, not steps; leave "
+            "out workload.output to have the steps timed, or give a pattern and its unit"
         )
+    warnings = []
+    if output.use == "last":
+        cost, warnings, doubt = _check_last(costs, output)
+        doubts.append(doubt)
     steps = Steps()
     if _is_step_figure(output) and output.use != "last":
         warm_up = np.nan_to_num(costs[:skipped][:_MOST_STEPS_KEPT])
         steps = Steps(time_s=kept[-_MOST_STEPS_KEPT:].tolist(), warmup_time_s=warm_up.tolist())
+    samples, tokens = _step_size(job, output, logs)
     metrics = _printed_metrics(job, output, cost, {"samples": samples, "tokens": tokens})
-    return Timed(metrics, steps, [Finding("printed-figure", text) for text in warnings])
+    invalid = [Finding("printed-figure", text, severity="error") for text in doubts if text]
+    return Timed(metrics, steps, warnings, invalid)
 
 
 def _is_step_figure(output: Output) -> bool:
@@ -138,23 +145,35 @@ def _skipped(costs: Any, output: Output) -> int:
     return next((n for n in range(1, half) if costs[n] <= usual * _WARM_UP), half)
 
 
-def _doubts(output: Output, figures: Figures, costs: Any) -> list[str]:
-    """Reasons to think that the figure is not what the user meant."""
+def _check_last(costs: Any, output: Output) -> tuple[float, list[Finding], str]:
+    """The cost to count where the last match is asked for, any warning, and any reason to refuse.
+
+    A last figure far from the others is a step that saved or evaluated, or else it is a total.
+    """
     import numpy as np
 
-    doubts = [output.unit_warning or output.warn_of_unit("".join(figures.last_words.split()[:1]))]
-    doubts.append(figures.doubt)
-    others = costs[:-1][~np.isnan(costs[:-1])]
-    if output.use == "last" and len(others) > 1:
-        ratio = costs[-1] / np.median(others)
-        if abs(math.log(ratio)) > math.log(_FAR):
-            last = figures.values[-1]
-            usual = last / ratio if output.kind == "time" else last * ratio
-            doubts.append(
-                f"workload.output: the last match, {short_number(last)}, counts, but the median of "
-                f"the others is {short_number(usual)}; if each is a step's, set use: median"
-            )
-    return [text for text in doubts if text]
+    last, others = float(costs[-1]), costs[:-1][~np.isnan(costs[:-1])]
+    if len(others) < 2:
+        return last, [], ""
+    later = others[len(others) // 2 :]  # past the warm-up
+    usual = float(np.median(later))
+    if 1 / _FAR <= last / usual <= _FAR:
+        return last, [], ""
+
+    is_time = output.kind == "time"
+    agreeing = np.mean(np.abs(np.log(later / usual)) <= np.log(_FAR))
+    may_be_total = is_time and (last * _FAR >= others.sum() or (np.diff(others) > 0).all())
+    is_outlier = len(others) >= _FEWEST_AGREEING and agreeing >= 0.75 and not may_be_total
+    shown = [f"{short_number(c)} s" if is_time else short_number(1 / c) for c in (last, usual)]
+    found = f"workload.output: the last match is {shown[0]}, and those before it {shown[1]}"
+    is_stated = "use" in output.model_fields_set
+    if is_outlier and not is_stated:
+        return usual, [Finding("last-figure", f"{found}, which counts in its place")], ""
+    if is_stated and not is_outlier:
+        return last, [Finding("last-figure", f"{found}; the last counts, as `use` says")], ""
+    way_out = "give a pattern for it alone" if is_stated else "set it to last"
+    remedy = f"if each is a step's, set workload.output.use to median; if it is a total, {way_out}"
+    return last, [], f"{found}; {remedy}"
 
 
 def _unsynchronised(job: Job, output: Output, logs: Sequence[Path]) -> Iterator[str]:

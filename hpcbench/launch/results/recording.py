@@ -1,11 +1,13 @@
 """Writing an attempt's result, from the ranks' reports or from the program as a whole."""
 
+import os
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from hpcbench.cluster.kit.topology import affinity
 from hpcbench.errors import HpcbenchError
 from hpcbench.findings import Finding
 from hpcbench.launch.attempt import RunningAttempt
@@ -15,15 +17,17 @@ from hpcbench.launch.results.program_result import program_result
 from hpcbench.probe.facts import RankReport
 from hpcbench.probe.settings import FACTS, PROGRESS, STOPPED
 from hpcbench.store.attempt_files import Started, launch_warnings, node_ends, was_suspended
+from hpcbench.store.doubts import SUSPENSION, judged
 from hpcbench.store.job import Job
 from hpcbench.store.program import argument_files
 from hpcbench.store.result import Result
 
 _LOST_STEPS = Finding(
     "lost-steps",
-    "training steps were seen, but the process ended without Python's clean-up, so the program is "
-    "timed by the wall clock, with its start-up",
-    "let it train until hpcbench ends it, or leave out os._exit",
+    "training steps were seen, but their process failed or ended without Python's clean-up, though "
+    "the command exited with 0",
+    "read its log; let it train until hpcbench ends it, or set workload.timing to wall",
+    "error",
 )
 
 
@@ -56,23 +60,23 @@ def record_program(attempt: RunningAttempt) -> None:
         raise HpcbenchError(f"only {len(finished)} of {job.run.nodes} nodes reported their end")
     result = program_result(job, folder, attempt.allocation.hosts)
     if (folder / PROGRESS).exists():
-        result.warnings.append(_LOST_STEPS)
+        result.invalid.append(_LOST_STEPS)
     _completed(result, job, folder, attempt.allocation.job_id).write(folder)
 
 
 def _completed(result: Result, job: Job, folder: Path, job_id: str | None) -> Result:
-    """With what only the launch knows."""
-    warnings = [*result.warnings, *launch_warnings(folder)]
-    if was_suspended(folder):
-        message = "the job was suspended for a time, which its figures may include"
-        warnings.append(Finding("suspended", message))
+    """With what only the launch knows, and without the figures that are probably wrong."""
     started = Started.read(folder)
     files = argument_files(job, started.time) if started else {}
-    return result.model_copy(
+    invalid = [*result.invalid, SUSPENSION] if was_suspended(folder) else result.invalid
+    result = result.model_copy(
         update={
-            "warnings": warnings,
+            "invalid": invalid,
+            "warnings": [*result.warnings, *launch_warnings(folder)],
             "observed": result.observed.model_copy(update={"argument_files": files}),
             "job_id": job_id,
             "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         }
     )
+    local_cpus = None if job_id else len(affinity()) or os.cpu_count()
+    return judged(result, folder, local_cpus)

@@ -62,7 +62,16 @@ def metrics(*arguments, **options):
 
 
 def warnings(*arguments):
-    return " ".join(finding.message for finding in measured(*arguments)["warnings"])
+    found = measured(*arguments)
+    return " ".join(finding.message for finding in found["warnings"] + found["invalid"])
+
+
+def invalid(*arguments, **options):
+    return " ".join(finding.message for finding in measured(*arguments, **options)["invalid"])
+
+
+def took(*figures):
+    return "".join(f"took {figure}\n" for figure in figures)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +136,12 @@ def test_progress_bars(text, step_s):
 
 def test_two_bars_that_could_each_be_the_training():
     text = bar("", [0.5] * 20) + bar("", [0.1] * 120)
-    assert "another, without a title of 20 steps," in warnings(text, "tqdm")
+    assert "another, without a title of 20 steps," in invalid(text, "tqdm")
+
+
+def test_an_epochs_bar_is_not_taken_for_steps_under_accumulation():
+    text = bar("Epoch 0", [0.25] * 40, averaged=True)
+    assert "micro-batches" in invalid(text, "tqdm", batch={"grad_accum": 4})
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 59), st.integers(0, 300)), min_size=1))
@@ -143,9 +157,9 @@ def test_other_releases_of_the_presets_programs():
 
 def test_nanogpt_on_a_gpu_must_log_every_step():
     text = "".join(f"iter {n}: loss 3.1000, time 90.00ms\n" for n in (0, 10, 20))
-    (finding,) = measured(text, "nanogpt", device="cuda")["warnings"]
+    (finding,) = measured(text, "nanogpt", device="cuda")["invalid"]
     assert "--log_interval=1" in finding.message
-    assert measured(NANOGPT, "nanogpt", device="cuda")["warnings"] == []
+    assert measured(NANOGPT, "nanogpt", device="cuda")["invalid"] == []
     assert warnings(text, "nanogpt") == ""
 
 
@@ -178,13 +192,71 @@ def test_a_steps_size_is_known_only_where_it_is_stated():
     assert metrics("took 2", TIME, batch={"per_device": 4}) == {"program_time_s": 2}
 
 
-def test_the_last_match_counts_with_a_warning_if_it_looks_wrong():
+def test_a_last_step_far_from_the_others_gives_way_to_them():
     output = {"pattern": r"time ([\d.]+)ms", "kind": "time"}
-    assert metrics(NANOGPT, output) == {"program_time_s": 20_000}
-    assert "the median of the others is 900" in warnings(NANOGPT, output)
-    assert "set workload.output.time_unit to ms" in warnings(NANOGPT, output)
-    assert "time_unit" in warnings("took 12 ms", TIME)
+    assert metrics(NANOGPT, output) == {"program_time_s": pytest.approx(0.9)}
+    assert "the last match is 20 s" in warnings(NANOGPT, output)
+    assert invalid(NANOGPT, output) == ""
+    assert "use to median" in invalid(NANOGPT, output | {"use": "last"})
+    rates = "rate 20\n" + "rate 100\n" * 5 + "rate 2000\n"
+    assert metrics(rates, RATE)["program_rate"] == 100
     assert warnings("took 3 items\ntook 3.1 s\ntook 3 s", TIME) == ""
+    assert warnings(took(9, 1, 1), TIME) == ""
+
+
+@pytest.mark.parametrize("figures", [(1, 1, 1, 1, 1, 20), range(1, 11), (30, 20, 5)])
+def test_a_last_time_that_may_be_a_total_counts_only_if_the_spec_says_so(figures):
+    assert "if it is a total, set it to last" in invalid(took(*figures), TIME)
+    stated = TIME | {"use": "last"}
+    assert metrics(took(*figures), stated) == {"program_time_s": figures[-1]}
+    assert invalid(took(*figures), stated) == "" != warnings(took(*figures), stated)
+
+
+@pytest.mark.parametrize(
+    ("line", "seconds"),
+    [
+        ("took 250ms", 0.25),
+        ("took 250 ms 4000 tok/s", 0.25),
+        ("took 250 Milliseconds.", 0.25),
+        ("took 250 [ms]", 0.25),
+        ("took 250µs", 0.00025),
+        ("took 250 ns/op", 2.5e-7),
+        ("took 2.5 min", 150),
+        ("took 2 min 5 epochs", 2),
+        ("took 2h", 7200),
+        ("took (ms): 250", 0.25),
+        ('"took_ms": 250,', 0.25),
+        ("| took ms/batch 250 | loss", 0.25),
+        ("data 12 ms took 3", 3),
+        ("took 3 min 2.5 max 4", 3),
+        ("took 3 h=512", 3),
+        ("took 3 msg", 3),
+        ("eta 5m took 3.5s", 3.5),
+    ],
+)
+def test_a_time_is_read_in_the_unit_that_is_printed_beside_it(line, seconds):
+    output = {"pattern": r"took\D*([\d.]*\d)", "kind": "time"}
+    assert metrics(line, output) == {"program_time_s": pytest.approx(seconds)}
+
+
+@given(st.lists(st.sampled_from(["1500ms", "1.5s", "1500000 us", "0.025 min", "1500"]), min_size=1))
+def test_each_figure_has_its_own_unit_or_else_the_stated_one(tmp_path_factory, printed):
+    path = tmp_path_factory.getbasetemp() / "units.log"
+    path.write_text(took(*printed))
+    values = read_figures(path, Output(**TIME, time_unit="ms")).values
+    assert list(values) == pytest.approx([1.5] * len(printed))
+
+
+def test_a_rate_is_read_per_the_unit_that_is_printed():
+    assert metrics("rate 120 samples/min", RATE)["program_rate"] == 2
+    assert metrics("rate 120 samples/s", RATE)["program_rate"] == 120
+
+
+def test_a_unit_that_may_not_be_the_figures_must_be_stated():
+    output = {"pattern": r"ms for step \d+: ([\d.]+)", "kind": "time"}
+    with pytest.raises(HpcbenchError, match="time_unit"):
+        metrics("ms for step 5: 250", output)
+    assert metrics("ms for step 5: 250", output | {"time_unit": "ms"})["program_time_s"] == 0.25
 
 
 @pytest.mark.parametrize(
@@ -199,6 +271,8 @@ def test_the_last_match_counts_with_a_warning_if_it_looks_wrong():
         (r"took ([\d.]+)", "took 3\ntook nan"),
         (r"time (\d+\.\d+)ms", "time 3.00ms\ntime infms"),
         (r"took (\S+)", "took NaN"),
+        (r"([\d.]+)s", "real 1m30.5s"),
+        (r"took (\d+)", "took 2 min 30 s"),
         (r"took ([\d,]+)", "took 5,000"),
     ],
 )
