@@ -50,7 +50,7 @@ def _add_runs(inputs: ReadResults, files: list[RunFile], name: str, options: Opt
         runs = read_runs(files, name, options)
     except InputError as error:
         raise type(error)(f"{name}: {error}") from None
-    settled = {each.source for each in runs.measurements} | {each.source for each in runs.excluded}
+    settled = {each.source for each in (files if runs.columns else runs.excluded)}
     inputs.excluded = [each for each in inputs.excluded if each.source not in settled]
     inputs.extend(runs)
 

@@ -57,6 +57,8 @@ FORMS = {
     "derived": "gpus,time (s),speed-up,GPU hours\n1,3723.5,1,1\n2.0,1900,2,1\n4,1000.25,4,1",
     "pandas' index": ",gpus,time (s)\n0,1,3723.5\n1,2,1900\n2,4,1000.25\n",
     "markdown": "| GPUs | Time (s) |\n|---|--:|\n| 1 | 3723.5 |\n| 2 | 1900 |\n| 4 | 1000.25 |\n",
+    "coloured": "\x1b[1m| GPUs | Time (s) |\n\x1b[0m|---|---|\n\x1b[32m| 1 | 3723.5 |\x1b[0m\n"
+    "| 2 | 1900 |\n| 4 | 1000.25 |\n",
     "aligned": "# gpus   time (s)\n  1  3723.5\n# 3  1.0\n  2  1900\n  4  1000.25\n",
 }
 
@@ -69,7 +71,7 @@ def test_every_form_reads_like_the_clean_one(read, content):
 
 
 def test_microseconds_in_a_utf8_document_stay_microseconds(read):
-    prose = "# Strong scaling\n\n- `--lr 3e-4` and `--bf16` were set\n\n```sh\nsrun -N2 a.sh\n```\n\n"
+    prose = "# Results\n\n- `--lr 3e-4` and `--bf16` were set\n\n```sh\nsrun -N2 a.sh\n```\n\n"
     table = "| GPUs | latency (µs) |\n|---|---|\n| 1 | 900 |\n| 2 | 480 |\n"
     assert times_of(read(prose + table, "a.md")) == pytest.approx({1: 900e-6, 2: 480e-6})
 

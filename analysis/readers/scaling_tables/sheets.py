@@ -15,7 +15,7 @@ from hpcbench.analysis.readers.scaling_tables.table_text import MAX_COLUMNS, She
 from hpcbench.analysis.readers.scaling_tables.wide_tables import to_long_table
 from hpcbench.errors import InputError
 from hpcbench.files import read_text
-from hpcbench.text import listing, one_line
+from hpcbench.text import listing, one_line, without_colours
 
 MAX_BYTES = 8 * 2**20
 MAX_ROWS = 100_000
@@ -33,7 +33,7 @@ def read_sheets(path: Path, options: Options) -> list[Sheet]:
     if path.suffix.lower() in (".xlsx", ".xlsm") or zipfile.is_zipfile(path):
         found = [finder.find(rows, name) for name, rows in table_text.worksheets(path)]
     else:
-        found = finder.in_text(read_text(path, MAX_BYTES))
+        found = finder.in_text(without_colours(read_text(path, MAX_BYTES)))
     sheets = [sheet for sheet in found if sheet]
     if not sheets:
         raise InputError(f"no table found; {finder.nearest}")
