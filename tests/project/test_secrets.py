@@ -134,7 +134,8 @@ def test_a_failure_shows_its_line_in_the_terminal_alone_and_never_its_token(tmp_
     [(f"hf_{LONG}", 0o400), (f"{MARK}unknown", 0o440), ("0.123456", 0o444)],
 )
 def test_who_can_read_the_files_that_hold_an_argument(cluster, tmp_path, argument, readers):
-    workload = {"command": ["echo", argument], "device": "cpu"}
+    (tmp_path / "say.sh").write_text("echo $1")
+    workload = {"command": ["sh", "say.sh", argument], "device": "cpu"}
     grid = {"gpus": 1, "cpus_per_gpu": 1}
     path = write_spec(tmp_path, workload=workload, grid=grid, slurm={"env": {"LAB": argument}})
     usual = os.umask(0o022)
