@@ -119,7 +119,12 @@ def test_what_a_label_says_besides_the_size_still_splits(read, labels):
 
 @pytest.mark.parametrize(
     ("heading", "small", "large"),
-    [("precision", "fp16", "fp32"), ("model", "GPT 16B", "GPT 32B"), ("layers", 16, 32)],
+    [
+        ("precision", "fp16", "fp32"),
+        ("model", "GPT 16B", "GPT 32B"),
+        ("layers", 16, 32),
+        ("model", "net v16", "net v32"),
+    ],
 )
 def test_a_setting_that_happens_to_equal_the_size_still_splits(read, heading, small, large):
     assert len(read(f"{heading},gpus,img/s\n{small},16,80\n{large},32,150\n").series) == 2
@@ -154,6 +159,11 @@ def test_a_count_may_follow_the_device_in_a_column_without_a_heading(read, label
 def test_a_named_column_needs_no_device_beside_its_counts(read):
     content = markdown(";img/s", "adapter x1;10", "adapter x4;36")
     assert curves(read(content, size_column="1=GPUs")) == [{1: 10, 4: 36}]
+
+
+def test_a_first_row_without_numbers_is_no_row_of_units(read):
+    analysis = read(markdown("GPUs;img/s", "n/a;failed", "1;10", "2;19"))
+    assert (curves(analysis), len(analysis.excluded)) == ([{1: 10, 2: 19}], 1)
 
 
 def test_labels_without_a_heading_are_not_taken_for_repeats(read):

@@ -71,7 +71,7 @@ def test_every_form_reads_like_the_clean_one(read, content):
 
 
 def test_microseconds_in_a_utf8_document_stay_microseconds(read):
-    prose = "# Results\n\n- `--lr 3e-4` and `--bf16` were set\n\n```sh\nsrun -N2 a.sh\n```\n\n"
+    prose = "`--lr 3e-4`, `--bf16`\n\n```sh\nsrun -N2 a.sh\n```\n\nAll on one node.\n\n"
     table = "| GPUs | latency (µs) |\n|---|---|\n| 1 | 900 |\n| 2 | 480 |\n"
     assert times_of(read(prose + table, "a.md")) == pytest.approx({1: 900e-6, 2: 480e-6})
 

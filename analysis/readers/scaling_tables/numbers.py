@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from hpcbench import units
 from hpcbench.units import Decimal
@@ -57,6 +58,7 @@ def shown(cell: Cell) -> str:
     return cell if isinstance(cell, str) else f"{cell:.12g}"
 
 
+@lru_cache(maxsize=4096)
 def parse_size(cell: Cell) -> int | None:
     """A whole number, in which `1,024` and `1.024` can only mean one thing."""
     if isinstance(cell, str) and _EITHER_WAY.fullmatch(cell) and not cell.endswith("000"):

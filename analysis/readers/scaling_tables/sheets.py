@@ -91,6 +91,11 @@ def lacking(columns: Sequence[Column], below: Sequence[SheetRow] = ()) -> list[s
     return missing
 
 
+def _names_a_speed(row: SheetRow) -> bool:
+    words = (as_speed(0, str(cell)) or "per " in str(cell) for cell in row.cells)
+    return not row.figures and any(words)
+
+
 @dataclass
 class _Finder:
     options: Options
@@ -149,7 +154,9 @@ class _Finder:
         """Those that the last of `lines` heads, alone or as the units of the one above it."""
         row = lines[-1]
         below = [each for each in below if len(each.cells) > 1]
-        if not below or not below[0].figures or 2 * row.figures > len(row.cells):
+        if 2 * row.figures > len(row.cells) or not any(each.figures for each in below):
+            return None
+        if _names_a_speed(below[0]):  # This row is a title, or has its units under it.
             return None
         if delimiter.startswith(" "):  # Prose splits at spaces too, into any number of cells.
             below = [each for each in below if len(each.cells) == len(row.cells)]
@@ -157,7 +164,7 @@ class _Finder:
         missing = lacking(columns, below)
         if below and not missing:
             return columns
-        if len(lines[0].cells) > 1 and len(lines) > 1 and not row.figures:
+        if len(lines[0].cells) > 1 and len(lines) > 1 and _names_a_speed(row):
             pairs = zip_longest(lines[0].cells, row.cells, fillvalue="")
             joined = SheetRow(lines[0].line, [f"{name} {unit}".strip() for name, unit in pairs])
             return self._columns([joined], below, delimiter, options)

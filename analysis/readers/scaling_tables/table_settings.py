@@ -15,8 +15,8 @@ from hpcbench.units import Decimal
 
 Reading = Callable[[SheetRow], str]
 _PARAMETERS = r"[\d.]+ ?[MBT]"
-_DEGREE = re.compile(r"(?i)(?<![\d.])(?<!fp|bf|tf)(?<!int)\d{1,9}(?![\d.]| ?[kmgb]b?\b)")
-"""A number in a label that may count devices, as those in `bf16` and `7B` do not."""
+_DEGREE = re.compile(r"(?i)(?<![\d.])(?<!fp|bf|tf)(?<!int)(?<!v)\d{1,9}(?![\d.]| ?[kmgb]b?\b)")
+"""A number in a label that may count devices, as those in `bf16`, `v2` and `7B` do not."""
 
 
 class Settings:
