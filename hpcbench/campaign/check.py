@@ -4,8 +4,11 @@ import logging
 import math
 import os
 import shlex
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,9 +25,10 @@ from hpcbench.spec import Spec
 from hpcbench.spec.loading import as_spec
 from hpcbench.spec.slurm import Slurm
 from hpcbench.spec.workload import Workload
-from hpcbench.store.folder import MANIFEST, SMOKE
+from hpcbench.store.folder import Campaign, FolderGoneError
 from hpcbench.store.job import RESULT, USER_FILES, Job
 from hpcbench.store.result import read_result
+from hpcbench.store.smoke_tests import next_folder
 from hpcbench.text import counted
 
 logger = logging.getLogger(__name__)
@@ -54,21 +58,65 @@ def check(spec: Spec | str | os.PathLike[str], *, nodes: int | None = None) -> C
     limits = planner.limits(spec.slurm)
     shape = _shape(spec, limits, nodes)
     spec = _check_spec(spec, shape, _time_limit(spec.slurm, limits))
-    numbered = (plan.default_folder(spec) / SMOKE / f"check-{number}" for number in count(1))
-    folder = next(each for each in numbered if not each.exists()).absolute()
+    folder = next_folder(plan.default_folder(spec), "check").absolute()
     size = counted(shape.nodes, "node")
     logger.info("Checking %s. This waits for its job; Ctrl-C cancels it.", size)
-    try:
-        status = start_campaign(spec, folder, kind="check", wait=True, planner=planner)
-    except KeyboardInterrupt:
-        if (folder / MANIFEST).exists():
-            cancel(folder)
-        raise
+    status = _wait_for_job(spec, folder, planner)
     run = status.runs[0]
     if run.state not in ("done", "failed"):
         cancel(folder)
         raise HpcbenchError(f"the check did not run: its job is {run.state}. {run.detail}".strip())
     return _conclude(status)
+
+
+def _wait_for_job(spec: Spec, folder: Path, planner: plan.Planner) -> Status:
+    """Submit the job and wait. Nobody would read its outcome later, so it ends with the wait."""
+    started: list[Campaign] = []
+    note = started.append
+    with _interrupted_by(signal.SIGHUP, signal.SIGTERM):
+        try:
+            return start_campaign(
+                spec,
+                folder,
+                kind="check",
+                wait=True,
+                planner=planner,
+                before_sending=note,
+            )
+        except BaseException:
+            for campaign in started:
+                # Where the folder is gone, the job ends by itself.
+                with suppress(FolderGoneError):
+                    cancel(campaign.reopen().folder)
+            raise
+
+
+@contextmanager
+def _interrupted_by(*numbers: signal.Signals) -> Iterator[None]:
+    """These signals act as Ctrl-C inside, and end the process afterwards.
+
+    One that is ignored, as under nohup, or that the caller handles, is left as it is.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [each for each in numbers if is_main and signal.getsignal(each) == signal.SIG_DFL]
+    received = []
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        # A terminal that closes sends SIGHUP twice, which must stop neither this nor scancel.
+        for each in taken:
+            signal.signal(each, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for each in taken:
+        signal.signal(each, interrupt)
+    try:
+        yield
+    finally:
+        for each in taken:
+            signal.signal(each, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
 
 
 def _shape(spec: Spec, limits: Limits, nodes: int | None) -> _Shape:

@@ -14,6 +14,7 @@ from hpcbench.campaign.tracking.tracker import read_status
 from hpcbench.spec.loading import Overrides, parse_overrides
 from hpcbench.store.cancellations import CancelWatch
 from hpcbench.store.folder import Campaign
+from hpcbench.store.smoke_tests import home_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def resubmit(
     `only` takes run ids or patterns such as `weak-g8-*`, and brings cancelled runs back.
     """
     campaign = Campaign.open(folder, to_run=True)
-    cancels = CancelWatch(campaign.folder)
+    cancels = CancelWatch(campaign.folder, home_of(campaign.folder, campaign.kind))
     named = frozenset(campaign.select(only)) if only else None
     values = parse_overrides(overrides).values
     request = Request(only=named, named=named is not None, force=force, overrides=values)

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable
 from datetime import timedelta
-from itertools import count
 from pathlib import Path
 
 from hpcbench.campaign import plan
@@ -15,11 +14,12 @@ from hpcbench.campaign.submitting.plan_findings import log_findings
 from hpcbench.campaign.submitting.sending import send_runs
 from hpcbench.campaign.submitting.waiting import keep_trying
 from hpcbench.campaign.tracking.run_status import Status
-from hpcbench.campaign.tracking.tracker import read_status
+from hpcbench.campaign.tracking.tracker import read_home_status, read_status
 from hpcbench.errors import InputError, SettingError
 from hpcbench.files import user_path
 from hpcbench.redaction import redact
 from hpcbench.slurm.client import on_cluster
+from hpcbench.slurm.planning import check_budget
 from hpcbench.slurm.submitter import require_sbatch, vet
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand
@@ -29,7 +29,6 @@ from hpcbench.spec.stated import stated_keys
 from hpcbench.spec.validation import changed
 from hpcbench.store.cancellations import CancelWatch
 from hpcbench.store.folder import (
-    SMOKE,
     Campaign,
     JobInputs,
     Kind,
@@ -37,6 +36,7 @@ from hpcbench.store.folder import (
     is_campaign,
     require_utf8,
 )
+from hpcbench.store.smoke_tests import home_of, next_folder
 from hpcbench.text import counted
 
 logger = logging.getLogger(__name__)
@@ -66,9 +66,7 @@ def submit(
     require_folder(folder)
     with spec.locating():
         spec = _smoke_spec(spec, local=local)
-    numbered = (folder / SMOKE / str(number) for number in count(1))
-    folder = next(path for path in numbered if not path.exists())
-    return start_campaign(spec, folder, kind="smoke", local=local, wait=wait)
+    return start_campaign(spec, next_folder(folder, "smoke"), kind="smoke", local=local, wait=wait)
 
 
 def start_campaign(
@@ -90,7 +88,7 @@ def start_campaign(
     planner = planner or Planner(spec.slurm, local=local)
     require_folder(folder)
     with spec.locating():
-        cancels = CancelWatch(folder)
+        cancels = CancelWatch(folder, home_of(folder, kind))
         campaign, runs = _open_or_start(spec, folder, kind, planner)
         if before_sending:
             before_sending(campaign)
@@ -131,6 +129,8 @@ def _open_or_start(
     log_findings(planned.findings)
     if not local:
         _check_from_here(planned, folder)
+    if not (local or existing):
+        _check_shared_budget(planned, home_of(folder, kind) or folder)
     inputs = {
         vary_key(job.run.vary): current_inputs(job, spec.cache_folder, Path(workdir))
         for job in plan.one_per_variant(planned.jobs)
@@ -164,6 +164,16 @@ def _check_from_here(planned: Plan, folder: Path) -> None:
     log_findings(plan.check_surroundings(planned, folder))
     with on_cluster(planned.spec.slurm.cluster):
         vet(planned.arrays)
+
+
+def _check_shared_budget(planned: Plan, home: Path) -> None:
+    """Refuse a new campaign, smoke test or check for which the others leave too little."""
+    if planned.spec.budget.max_gpu_hours is None:
+        return
+    others = read_home_status(home)
+    if others:
+        gpu_hours = sum(array.held_gpu_hours for array in planned.arrays)
+        check_budget(planned.spec, gpu_hours, others.committed_gpu_hours)
 
 
 def _addition(campaign: Campaign, manifest: Manifest) -> Manifest | None:

@@ -24,15 +24,22 @@ def has_cpu_ranks(status: Status) -> bool:
 
 def show_status(status: Status) -> None:
     on_cpu = has_cpu_ranks(status)
-    _show_grid(status.runs, "CPU ranks" if on_cpu else "GPUs")
-    _show_notes(status.runs)
-    _show_what_was_measured(status)
-    states = ", ".join(f"{count:,} {state}" for state, count in status.counts.most_common())
-    spent = f"{short_number(status.gpu_hours)} {'rank' if on_cpu else 'GPU'}-hours spent"
+    hours = f"{'rank' if on_cpu else 'GPU'}-hours"
+    if status.runs:
+        _show_grid(status.runs, "CPU ranks" if on_cpu else "GPUs")
+        _show_notes(status.runs)
+        _show_what_was_measured(status)
+    if status.runs and status.smoke:
+        say()
+    _show_smoke_tests(status, hours)
+    spent = f"{short_number(status.gpu_hours)} {hours} spent"
     idle = sum(run.idle_gpu_hours for run in status.runs)
     if idle:
         spent += f", and {short_number(idle)} on the idle GPUs of whole nodes"
-    say(f"\n{counted(len(status.runs), 'run')}: {states}. {spent}.")
+    runs = (
+        f"{counted(len(status.runs), 'run')}: {_states(status)}" if status.runs else "No runs yet"
+    )
+    say(f"\n{runs}. {spent}.")
     show_next(status)
 
 
@@ -54,15 +61,31 @@ def _next_step(status: Status) -> str:
         return f"hpcbench status {home}  # the original"
     if any(run.stuck for run in status.runs):
         return f"hpcbench cancel {folder}  # then: resubmit --only RUN --set slurm.KEY=VALUE"
-    if any(counts[state] for state in (*LIVE, "unknown")):
+    tests_go_on = any(run.state in LIVE for each in status.smoke for run in each.runs)
+    if tests_go_on or any(counts[state] for state in (*LIVE, "unknown")):
         return f"hpcbench status {folder} --watch"
+    if not status.runs and not status.smoke[-1].done:
+        return f"hpcbench status {shlex.quote(str(status.smoke[-1].folder))}"
     if counts["cancelled"]:
         return f"hpcbench resubmit {folder} --only '*'"
     if (status.folder / TUNED_SPEC).exists():
         return f"hpcbench submit {shlex.quote(str(status.folder / TUNED_SPEC))}"
-    if status.campaign.is_smoke:
+    if status.campaign.is_smoke or not status.runs:
         return "hpcbench submit, without --smoke"
     return f"hpcbench report {folder}"
+
+
+def _states(status: Status) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in status.counts.most_common())
+
+
+def _show_smoke_tests(status: Status, hours: str) -> None:
+    rows = []
+    for each in status.smoke:
+        spent = "local" if each.campaign.manifest.local else short_number(each.gpu_hours)
+        rows.append([str(each.folder.relative_to(status.folder)), _states(each), spent])
+    if rows:
+        print_table(["smoke test or check", "runs", hours], rows, left=(0, 1))
 
 
 def _show_grid(runs: list[RunStatus], size: str) -> None:

@@ -76,11 +76,12 @@ def status(
     shown = None
     for pause_s in pauses():
         now = hpcbench.status(folder)
-        may_change = (r.state in LIVE or (r.state == "unknown" and not r.stuck) for r in now.runs)
+        runs = [run for each in (now, *now.smoke) for run in each.runs]
+        may_change = (r.state in LIVE or (r.state == "unknown" and not r.stuck) for r in runs)
         last = not (watch and any(may_change))
         if as_json and last:
             print_json(now.to_json())
-        elif not as_json and (summary := [(run.state, run.detail) for run in now.runs]) != shown:
+        elif not as_json and (summary := [(run.state, run.detail) for run in runs]) != shown:
             if watch:
                 print("\x1b[H\x1b[2J" if sys.stdout.isatty() else "\n" if shown else "", end="")
             show_status(now)

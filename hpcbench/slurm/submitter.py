@@ -21,6 +21,7 @@ from hpcbench.store.folder import BATCH_SCRIPT, VERDICT, Campaign
 from hpcbench.store.job import Job
 from hpcbench.store.privacy import access_mode, restrict
 from hpcbench.store.program import keep_script
+from hpcbench.store.smoke_tests import sharing_budget
 from hpcbench.store.submissions import (
     RELEASED,
     UNKNOWN_JOB,
@@ -137,10 +138,11 @@ class Sender:
         """Each submitter records its cost and then looks, so of two at least one sees the other."""
         if self.spare_gpu_hours == math.inf:
             return False
-        folders = self.campaign.folder.glob("submissions/*/")
-        names = {folder.name for folder in folders} - self.known
-        others = (Submission.read(self.campaign, name) for name in names)
-        taken = sum(each.max_gpu_hours() for each in others if each)
+        taken = 0.0
+        for campaign in sharing_budget(self.campaign):
+            names = {folder.name for folder in campaign.folder.glob("submissions/*/")} - self.known
+            others = (Submission.read(campaign, name) for name in names)
+            taken += sum(each.max_gpu_hours() for each in others if each)
         return taken > self.spare_gpu_hours + 1e-9
 
 

@@ -24,7 +24,9 @@ def record_cancel(campaign: Path, run_ids: Iterable[str] | None) -> None:
 class CancelWatch:
     """The runs cancelled since it was made. It goes by file names, since hosts' clocks differ."""
 
-    def __init__(self, campaign: Path) -> None:
+    def __init__(self, campaign: Path, home: Path | None = None) -> None:
+        """A smoke test or a check also stops at a cancel of everything in its `home`."""
+        self._home = CancelWatch(home) if home else None
         self._folder = campaign / _FOLDER
         self._seen = set(self._folder.glob("[!.]*.json"))
         self._all = False
@@ -32,9 +34,15 @@ class CancelWatch:
 
     def among(self, run_ids: Iterable[str]) -> set[str]:
         """Those of these runs that have been cancelled by now."""
+        self._read_new()
+        if self._home:
+            self._home._read_new()
+            self._all |= self._home._all
+        return {run_id for run_id in run_ids if self._all or run_id in self._runs}
+
+    def _read_new(self) -> None:
         for path in set(self._folder.glob("[!.]*.json")) - self._seen:
             if record := read_record(path):
                 self._seen.add(path)
                 self._all |= record.get("runs") is None
                 self._runs.update(record.get("runs") or ())
-        return {run_id for run_id in run_ids if self._all or run_id in self._runs}

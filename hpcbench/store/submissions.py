@@ -3,6 +3,7 @@
     intent.json      before anything else: who is submitting, and in what shape
     outcome.json     the job id, or that there will never be one
     released         the job is no longer held
+    <id>_time.json   how long a packed job ran, where its attempts' records do not say
 
 `outcome.json` is written once, by the submitter or by a command that gives it up for dead, and
 a job is released only if its id stands there. So a job runs only if its attempts are on record
@@ -20,7 +21,10 @@ from pathlib import Path
 from typing import Self
 
 import psutil
+from pydantic import Field, ValidationError
 
+from hpcbench.atomic_files import write_atomic
+from hpcbench.files import Record
 from hpcbench.spec.slurm import Slurm
 from hpcbench.store import migrate
 from hpcbench.store.attempt_files import Note, Started
@@ -68,6 +72,12 @@ class Outcome(Note):
     """None if the submission was given up."""
     elements: list[list[AttemptId]] = []
     reason: str = ""
+
+
+class JobTime(Record):
+    """How long a job that has ended held its nodes, by SLURM's count."""
+
+    elapsed_s: int = Field(ge=0, lt=2**31)
 
 
 @dataclass(frozen=True)
@@ -165,6 +175,15 @@ class Submission:
     def task_file(self, job_id: str) -> Path:
         """What submitit's part of the job reads first."""
         return self.folder / f"{job_id}_submitted.pkl"
+
+    def job_time(self, job_id: str) -> JobTime | None:
+        """None if it is not on record."""
+        with suppress(OSError, ValidationError):
+            return JobTime.model_validate_json((self.folder / f"{job_id}_time.json").read_bytes())
+        return None
+
+    def record_job_time(self, job_id: str, job_time: JobTime) -> None:
+        write_atomic(self.folder / f"{job_id}_time.json", job_time.model_dump_json(), sync=False)
 
     def settle(self, outcome: Outcome) -> Self:
         """This submission with its outcome, which is the one given unless another came first."""

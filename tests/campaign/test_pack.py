@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import pytest
+
 import hpcbench
-from support.campaigns import Bench
+from support.campaigns import Bench, wrap
 from support.cluster import wait_for
 
 GRID = {"gpus": [1, 2, 4], "cpus_per_gpu": [1, 2]}
@@ -55,3 +57,40 @@ def test_points_whose_turn_never_came_are_unsubmitted(cluster):
     cluster.run("sbatch", "-p", "urgent", "-N2", "--gres=gpu:2", "--wrap", "true")
     bench.until("unsubmitted", "preempted")
     bench.recovers()
+
+
+def slurm_seconds(cluster):
+    ((clock,),) = cluster.queue("%M")
+    minutes, seconds = clock.split(":")
+    return 60 * int(minutes) + int(seconds)
+
+
+@pytest.mark.parametrize("end", ["fails", "is cancelled", "goes on to the second point"])
+def test_the_set_up_counts_as_spent_whichever_way_it_ends(cluster, monkeypatch, end):
+    setup = ["until [ -e go ]; do sleep 0.1; done", "[ ! -e broken ]"]
+    bench = Bench(grid={"gpus": [1, 2]}, slurm={"pack": True, "time": "15m", "setup": setup})
+    job_id = bench.submit().runs[0].job_id
+    wait_for(lambda: slurm_seconds(cluster) >= 4, "the set-up")
+    hpcbench.cancel(bench.folder, only=["weak-g2-c1-r1"])
+    status = hpcbench.status(bench.folder)
+    assert status.gpu_hours >= 2 * 4 / 3600
+    assert status.committed_gpu_hours == pytest.approx(1)
+
+    if end == "is cancelled":
+        hpcbench.cancel(bench.folder)
+    elif end == "fails":
+        Path("broken").touch()
+    Path("go").touch()
+    bench.ended()
+    ask = ("squeue", "--noheader", "--states=all", f"--jobs={job_id}")
+    wait_for(
+        lambda: "COMPLETING" not in cluster.run(*ask, "-o", "%T") and not cluster.queue(), "end"
+    )
+    seconds = int(cluster.run(*ask, "-o", "%M").split(":")[1])
+    status = hpcbench.status(bench.folder)
+    assert status.gpu_hours * 3600 == pytest.approx(2 * seconds, abs=3)
+
+    wrap(monkeypatch, "squeue", "touch asked; exit 1")
+    assert hpcbench.status(bench.folder).committed_gpu_hours == status.gpu_hours
+    assert not Path("asked").exists()
+    monkeypatch.undo()

@@ -15,6 +15,7 @@ from hpcbench.campaign.submitting.job_inputs import (
 )
 from hpcbench.campaign.tracking.retry import Remedy, remedy, smaller_batch
 from hpcbench.campaign.tracking.run_status import RunStatus, Status
+from hpcbench.campaign.tracking.tracker import read_home_status
 from hpcbench.errors import InputError, SettingError
 from hpcbench.nested import flatten
 from hpcbench.redaction import redact
@@ -32,6 +33,7 @@ from hpcbench.store.program import (
     has_intact_copy,
 )
 from hpcbench.store.recovery import warn_missing
+from hpcbench.store.smoke_tests import home_of
 from hpcbench.store.verdict import Cause, State
 
 _FIXED = ("name", "slurm", "slurm.cluster", "slurm.gpus_per_node")
@@ -78,7 +80,10 @@ class Decider:
         self.request, self.planner = request, planner
         self.spec = _with_overrides(self.campaign.spec, request.overrides)
         budget = None if self.campaign.manifest.local else self.spec.budget.max_gpu_hours
-        self.gpu_hours = (budget or math.inf) - status.committed_gpu_hours
+        home = home_of(self.campaign.folder, self.campaign.kind) if budget else None
+        self.account = (home and read_home_status(home)) or status
+        """All that shares the budget: for a smoke test or a check, the campaign around it."""
+        self.gpu_hours = (budget or math.inf) - self.account.committed_gpu_hours
         self._inputs: dict[str, JobInputs] = {}
         self._recorded = {vary_key(each.vary): each for each in self.campaign.manifest.inputs}
         self.chosen = [each for each in status.runs if self._wants(each)]

@@ -62,21 +62,21 @@ def carry_out(
     quiet: bool = False,
 ) -> tuple[set[str], bool]:
     """The runs that were sent, and whether another command has outdated the other decisions."""
-    status, campaign, planner = decider.status, decider.campaign, decider.planner
+    account, campaign, planner = decider.account, decider.campaign, decider.planner
     jobs = [each.job for each in decisions if each.job]
     work = WORK[campaign.kind]
     if not jobs or campaign.manifest.local:
         if jobs and not dry_run:
             run_here(campaign, jobs, work)
         return set(), False
-    arrays = planner.arrays(decider.spec, jobs, status.committed_gpu_hours)
+    arrays = planner.arrays(decider.spec, jobs, account.committed_gpu_hours)
     if dry_run:
         return set(), False
 
     budget = decider.spec.budget.max_gpu_hours or math.inf
-    taken = status.committed_gpu_hours + sum(array.held_gpu_hours for array in arrays)
+    taken = account.committed_gpu_hours + sum(array.held_gpu_hours for array in arrays)
     function = partial(conduct_job, work=work)
-    sender = Sender(campaign, function, cancels, max(0, budget - taken), set(status.submissions))
+    sender = Sender(campaign, function, cancels, max(0, budget - taken), account.submission_names)
     with on_cluster(campaign.spec.slurm.cluster):
         if decider.request.retry:  # `submit` has tested the shapes of the runs that it sends
             arrays = vet(arrays)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 
 from hpcbench.campaign.tracking.run_status import RunStatus, Status
 from hpcbench.campaign.tracking.tracker import read_status
@@ -27,14 +28,7 @@ def cancel_runs(campaign: Campaign, ids: Collection[str] | None) -> list[str]:
         cancelled += _cancel_live_runs(read_status(campaign), ids)
     # A submitter looks for this record after it has recorded its job and before it releases it.
     # So either it sees the record, or the status below sees its job.
-    try:
-        record_cancel(campaign.folder, ids)
-    except OSError as error:
-        logger.warning(
-            "The cancel cannot be recorded in %s (%s); stop any `--wait` on it yourself.",
-            campaign.folder,
-            error.strerror,
-        )
+    stop_submitters(campaign.folder, ids)
     status = read_status(Campaign.open(campaign.folder))
     cancelled += _cancel_live_runs(status, ids)
     unknown = [each for each in _chosen(status, ids) if each.state == "unknown"]
@@ -44,6 +38,18 @@ def cancel_runs(campaign: Campaign, ids: Collection[str] | None) -> list[str]:
             f"{unknown[0].detail}"
         )
     return list(dict.fromkeys(cancelled))
+
+
+def stop_submitters(folder: Path, ids: Collection[str] | None) -> None:
+    """Keep the commands that are at work on this folder from sending these runs."""
+    try:
+        record_cancel(folder, ids)
+    except OSError as error:
+        logger.warning(
+            "The cancel cannot be recorded in %s (%s); stop any `--wait` on it yourself.",
+            folder,
+            error.strerror,
+        )
 
 
 def _chosen(status: Status, ids: Collection[str] | None) -> list[RunStatus]:

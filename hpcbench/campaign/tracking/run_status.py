@@ -64,6 +64,8 @@ class Status:
     submissions: dict[str, Submission] = field(default_factory=dict, repr=False)
     reserved_gpu_hours: float = 0
     """The worst case of what other commands are submitting, or have just added."""
+    smoke: list["Status"] = field(default_factory=list)
+    """Its smoke tests and checks, oldest first."""
 
     @property
     def folder(self) -> Path:
@@ -75,17 +77,34 @@ class Status:
 
     @property
     def done(self) -> bool:
-        return self.counts["done"] == len(self.runs)
+        return bool(self.runs) and self.counts["done"] == len(self.runs)
 
     @property
     def gpu_hours(self) -> float:
-        return sum(run.gpu_hours for run in self.runs)
+        """Spent by its runs, and by its smoke tests and checks on the cluster."""
+        tests = sum(each.gpu_hours for each in self.smoke if not each.campaign.manifest.local)
+        return sum(run.gpu_hours for run in self.runs) + tests
 
     @property
     def committed_gpu_hours(self) -> float:
-        """Those spent, and the most that live attempts can add."""
-        more = sum(run.idle_gpu_hours + run.gpu_hours_left for run in self.runs)
-        return self.gpu_hours + more + self.reserved_gpu_hours
+        """What the budget counts: those spent, and the most that live attempts can add."""
+        tests = sum(each.committed_gpu_hours for each in self.smoke)
+        if self.campaign.manifest.local:
+            return tests
+        own = sum(run.gpu_hours + run.idle_gpu_hours + run.gpu_hours_left for run in self.runs)
+        return own + self.reserved_gpu_hours + tests
+
+    @property
+    def submission_names(self) -> set[str]:
+        """Of the submissions that `committed_gpu_hours` allows for."""
+        return set(self.submissions).union(*(each.submissions for each in self.smoke))
 
     def to_json(self) -> dict[str, Any]:
+        smoke = [
+            {"folder": str(each.folder), "kind": each.campaign.kind, **each._runs_and_hours()}
+            for each in self.smoke
+        ]
+        return {**self._runs_and_hours(), "smoke": smoke}
+
+    def _runs_and_hours(self) -> dict[str, Any]:
         return {"runs": [run.to_json() for run in self.runs], "gpu_hours": self.gpu_hours}

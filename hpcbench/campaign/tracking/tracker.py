@@ -5,15 +5,18 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 from hpcbench.campaign.tracking.attempt_reader import AttemptReader
 from hpcbench.campaign.tracking.evidence import find_slots
 from hpcbench.campaign.tracking.observer import Scheduler, is_live
+from hpcbench.campaign.tracking.pack_time import Pack, find_packs
 from hpcbench.campaign.tracking.run_status import RunStatus, Status
 from hpcbench.errors import InputError
 from hpcbench.slurm.client import on_cluster
 from hpcbench.spec.run import Run
-from hpcbench.store.folder import Attempt, Campaign, counted_attempt
+from hpcbench.store.folder import Attempt, Campaign, counted_attempt, is_campaign
+from hpcbench.store.smoke_tests import open_home, smoke_tests_in
 from hpcbench.store.submissions import (
     AttemptId,
     Submission,
@@ -41,11 +44,19 @@ def read_status(campaign: Campaign) -> Status:
             key = (run.id, attempt.number)
             readers[key] = AttemptReader(campaign, run, attempt, slots.get(key))
     with on_cluster(campaign.spec.slurm.cluster):
-        statuses = _read_attempts(readers, submissions)
+        statuses = _read_attempts(readers, submissions, find_packs(slots))
 
     runs = [_run_status(run, attempts[run.id], statuses) for run in campaign.runs]
     reserved = _reserved_gpu_hours(campaign, submissions, statuses.keys())
-    return Status(campaign, runs, submissions, reserved)
+    smoke = [read_status(each) for each in smoke_tests_in(campaign.folder)]
+    return Status(campaign, runs, submissions, reserved, smoke)
+
+
+def read_home_status(folder: Path) -> Status | None:
+    """Of all that shares the budget of this folder. None if nothing has been submitted there."""
+    if is_campaign(folder) or smoke_tests_in(folder):
+        return read_status(open_home(folder))
+    return None
 
 
 def pauses() -> Iterator[float]:
@@ -83,7 +94,7 @@ def _add_unlisted_attempts(
 
 
 def _read_attempts(
-    readers: dict[AttemptId, AttemptReader], submissions: dict[str, Submission]
+    readers: dict[AttemptId, AttemptReader], submissions: dict[str, Submission], packs: list[Pack]
 ) -> dict[AttemptId, RunStatus]:
     """Each attempt's status. SLURM is asked only about those that their files leave open."""
     statuses = {}
@@ -100,7 +111,8 @@ def _read_attempts(
             maybe_going_on[key] = reader
 
     to_ask_about = undecided | maybe_going_on
-    scheduler = Scheduler([reader.slot for reader in to_ask_about.values() if reader.slot])
+    slots = [reader.slot for reader in to_ask_about.values() if reader.slot]
+    scheduler = Scheduler(slots + [pack.slot for pack in packs if pack.needs_scheduler])
     for key, reader in maybe_going_on.items():
         if reader.slot and is_live(scheduler.observe(reader.slot).queued):
             statuses[key] = reader.with_hours_left(statuses[key])
@@ -109,6 +121,8 @@ def _read_attempts(
             statuses[key] = reader.status_in_job(reader.slot, scheduler)
         else:
             statuses[key] = reader.status_without_job(submissions)
+    for pack in packs:
+        pack.charge(statuses, scheduler)
     return statuses
 
 
