@@ -54,7 +54,7 @@ def of_study(
     inputs: ReadResults, every: Sequence[Series], headline: Series | None = None
 ) -> list[Finding]:
     """On where the data came from, then on the headline series, then on single runs."""
-    found = [*_of_origins(every), *_of_tables(inputs)]
+    found = [*_of_origins(every), *_of_tables(inputs), *_of_kept_out(inputs)]
     if headline is None:
         return [*found, *_of_runs(inputs.measurements)]
     found += [*_of_sizes(headline), *_of_forecast(headline), *_of_convergence(headline)]
@@ -66,7 +66,7 @@ def of_benchmark(speed: Speed, inputs: ReadResults) -> list[Finding]:
     """What a report would say of the hours at this speed."""
     series = speed.series
     found = [*of_size(speed), *_of_network(series), *of_code(series), *_of_origin(series)]
-    found += [*_of_tables(inputs), *_of_sizes(series), *of_windows([series])]
+    found += [*_of_tables(inputs), *_of_kept_out(inputs), *_of_sizes(series), *of_windows([series])]
     bearing = [each for each in found if each.severity != "note" or each.check in _NOTES_ON_HOURS]
     return [*bearing, *_of_runs(series.measurements, but=SLOW_NETWORK)]
 
@@ -174,6 +174,13 @@ def _of_batch(series: Series) -> Iterator[Finding]:
 
 def _of_tables(inputs: ReadResults) -> list[Finding]:
     return [Finding("table-assumption", sentence) for sentence in inputs.assumptions]
+
+
+def _of_kept_out(inputs: ReadResults) -> Iterator[Finding]:
+    """One finding for each reason, in the first run's words."""
+    for first, *others in grouped(inputs.kept_out, lambda finding: finding.check).values():
+        runs = f"{len(others) + 1} runs are kept out; in one," if others else "1 run is kept out:"
+        yield Finding("kept-out", sentence(f"{runs} {one_line(first.message)}"))
 
 
 def _sized(series: Series, sizes: Sequence[int]) -> str:

@@ -168,6 +168,8 @@ class ReadResults:
     excluded: list[Omission] = field(default_factory=list)
     superseded: list[Omission] = field(default_factory=list)
     """Attempts that gave way to another attempt at the same run."""
+    kept_out: list[Finding] = field(default_factory=list)
+    """The reasons for those of `excluded` that are done, but whose speed is probably wrong."""
     assumptions: list[str] = field(default_factory=list)
     columns: list[ColumnUse] = field(default_factory=list)
 
@@ -175,6 +177,7 @@ class ReadResults:
         self.measurements += other.measurements
         self.excluded += other.excluded
         self.superseded += other.superseded
+        self.kept_out += other.kept_out
         self.assumptions += other.assumptions
         self.columns += other.columns
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hpcbench.campaign.tracking import log_lines
 from hpcbench.campaign.tracking.clues import (
@@ -76,7 +77,10 @@ def _clues(evidence: Evidence) -> Iterator[Clue]:
 def _failed_checks(evidence: Evidence) -> Iterator[Clue]:
     """An invalid result. Some checks have a cause, and so a remedy, of their own."""
     if SWALLOWED_OOM.check in evidence.failed_checks:
-        yield from search(evidence.logs, symptoms_of("gpu-oom"), warnings=True)
+        for log in evidence.logs:
+            # The last mention is the error itself; an earlier one may be a line of its traceback.
+            last_first = replace(log, text="\n".join(reversed(log.text.splitlines())))
+            yield from search([last_first], symptoms_of("gpu-oom"), warnings=True)
     if set(evidence.failed_checks) == {SUSPENSION.check}:
         yield Clue("preempted", evidence.invalid)
     if evidence.invalid:
