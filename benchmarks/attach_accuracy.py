@@ -45,7 +45,7 @@ def run_script(script: str, device: str, steps: int):
     with tempfile.NamedTemporaryFile("r") as out:
         workload = {"script": str(Path(script).resolve()), "args": ["rank", "{device}", out.name]}
         (result,) = run_spec(
-            workload=workload | {"device": device},
+            workload=workload | {"device": device, "writes": out.name},
             batch={"per_device": BATCH},
             grid={"gpus": 1, "cpus_per_gpu": 1},
             measure={"warmup_steps": WARMUP, "steps": steps},

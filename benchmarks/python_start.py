@@ -43,6 +43,7 @@ else:
 
     with tempfile.NamedTemporaryFile("r") as file:
         command = [sys.executable, str(Path(__file__).resolve()), "job", file.name]
-        run_spec(workload={"command": command, "device": "cpu"}, grid={"cpus_per_gpu": 1})
+        workload = {"command": command, "device": "cpu", "writes": file.name}
+        run_spec(workload=workload, grid={"cpus_per_gpu": 1})
         for code, (usual_s, added_s) in json.load(file).items():
             print(f"{code}: {usual_s * 1e3:.1f} ms, and {added_s * 1e3:.1f} ms more in a job")

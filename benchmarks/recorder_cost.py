@@ -43,7 +43,7 @@ else:
     with tempfile.NamedTemporaryFile("r") as costs:
         script = {"script": str(Path(__file__).resolve()), "args": ["rank", "{device}", costs.name]}
         run_spec(
-            workload=script | {"device": given.device},
+            workload=script | {"device": given.device, "writes": costs.name},
             grid={"cpus_per_gpu": 1, "repeats": given.repeats},
             # A target that is never met keeps the stopping rule at work until the last step.
             measure={"target_error": 1e-9, "max_steps": STEPS},

@@ -99,3 +99,11 @@ def test_a_request_prints_what_bears_on_its_hours(monkeypatch, tightest):
     text = " ".join(" ".join(page.extract_text() for page in PdfReader("p.pdf").pages).split())
     assert "much garbage" in text
     assert tightest or ("The data is synthetic" in text and "The timed window was" in text)
+
+
+def test_what_a_run_may_write_does_not_set_it_apart():
+    campaign = empty_campaign(Path("runs"), grid={"gpus": [1, 2]}, workload={"script": "t.py"})
+    first, second = campaign.runs
+    finish(campaign, first, **simulated(first))
+    finish(campaign, second, **simulated(second), changes={"workload.writes": ["out"]})
+    assert len(analyze("runs").series) == 1

@@ -75,23 +75,23 @@ class Rules:
 
     def is_among_checkpoints(self, path: str) -> bool:
         """Whether it is in a folder of checkpoints, which is to stay exactly as it is."""
-        if any(map(_says_data, self._telling_names(path))):
+        names, folder = self._telling_names(path), os.path.dirname(path)
+        if any(map(_says_data, names)) or self.is_broad(folder):
             return False
-        folder = os.path.dirname(path)
-        if self.is_broad(folder):
-            return False
-        if _search(self._overlay.files + folder, depth=1):
+        if _search(self._overlay.files + folder, depth=1) or self._has_checkpoints(folder):
             return True
-        # As Lightning's lightning_logs/version_0/checkpoints, or beside Trainer's runs/.
+        # A log may lie deeper, as in out/lightning_logs/version_1. Data that is prepared there
+        # must stay in place for native code to read.
+        if not (self.training or any(map(_says_log, names))):
+            return False
         above = os.path.dirname(folder)
-        return self._has_checkpoints(folder, depth=3) or self._has_checkpoints(above, depth=1)
+        return self._has_checkpoints(above) or self._has_checkpoints(os.path.dirname(above))
 
-    def _has_checkpoints(self, folder: str, depth: int) -> bool:
-        key = f"{depth}{folder}"
-        if key not in self._holds_checkpoints:
+    def _has_checkpoints(self, folder: str) -> bool:
+        if folder not in self._holds_checkpoints:
             is_theirs = not (self.is_broad(folder) or self._overlay.is_own(folder))
-            self._holds_checkpoints[key] = is_theirs and _search(folder, depth)
-        return self._holds_checkpoints[key]
+            self._holds_checkpoints[folder] = is_theirs and _search(folder, depth=3)
+        return self._holds_checkpoints[folder]
 
     def _telling_names(self, path: str) -> list[str]:
         shared = os.path.commonpath([path or "/", self._resolve(self._workdir)])
@@ -135,6 +135,10 @@ def _says_data(name: str) -> bool:
     return "cache" in name or name.startswith("data")
 
 
+def _says_log(name: str) -> bool:
+    return "log" in name or name in ("runs", "tb", "tensorboard", "wandb")
+
+
 def _is_numbered(name: str) -> bool:
     return name[-1:].isdigit() and name.rstrip("0123456789").rstrip("_-=") in _NUMBERED
 
@@ -148,7 +152,7 @@ def _search(top: str, depth: int) -> bool:
             try:
                 with posix.scandir(folder) as entries:
                     for entry in entries:
-                        if _names_a_checkpoint(entry.name.lower(), alone=depth == 1):
+                        if _names_a_checkpoint(entry.name.lower()):
                             return True
                         left -= 1
                         if not left:
@@ -161,8 +165,6 @@ def _search(top: str, depth: int) -> bool:
     return False
 
 
-def _names_a_checkpoint(name: str, *, alone: bool) -> bool:
-    """With `alone`, a folder that is merely for checkpoints does not count."""
-    if name.endswith(".py") or (alone and name in ("checkpoints", "checkpoint", "ckpts", "ckpt")):
-        return False
-    return _says_checkpoint(name) or name.endswith(_WEIGHTS) or _is_numbered(name)
+def _names_a_checkpoint(name: str) -> bool:
+    is_code = name.endswith((".py", ".pyc", ".ipynb_checkpoints"))
+    return not is_code and (_says_checkpoint(name) or name.endswith(_WEIGHTS) or _is_numbered(name))

@@ -8,6 +8,7 @@ import pytest
 
 import hpcbench
 from support import resuming_scripts
+from support.cluster import wait_for
 from support.commands import hpcbench as cli
 from support.commands import write_spec
 from support.guarded import snapshot
@@ -44,6 +45,7 @@ def only_attempt():
     (run,) = status.runs
     attempt = status.campaign.attempts(run.run.id)[-1]
     assert run.state == "done", (run.detail, (attempt.folder / "node-0.log").read_text())
+    wait_for((attempt.folder / "ended.json").exists, "the job's end")
     return attempt
 
 
