@@ -43,6 +43,7 @@ def read_campaign(campaign: Campaign, options: Options) -> ReadResults:
             found = measurement_of(result, source, attempt_traits(campaign, latest))
         except InputError as error:
             inputs.excluded.append(Omission(source, str(error), result.job_id))
+            inputs.kept_out += [shown_finding(each, settings) for each in result.kept_out]
             continue
         own = [shown_finding(each, settings) for each in found.warnings]
         repeat = replace(
