@@ -13,6 +13,8 @@ hpcbench_end_if_moved() {
     exit 1
 }
 hpcbench_end_if_moved
+# The job's start, from which its time is counted once SLURM has forgotten it.
+case $$hpcbench_log in */submissions/*_0_log.out) touch "$${hpcbench_log%_0_log.out}_started" ;; esac
 # A set-up step that fails ends the job at once.
 set -e
 $setup

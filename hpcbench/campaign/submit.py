@@ -66,6 +66,8 @@ def submit(
     require_folder(folder)
     with spec.locating():
         spec = _smoke_spec(spec, local=local)
+    if is_campaign(folder):  # one made from another smoke test goes beside it
+        folder = home_of(folder, Campaign.open(folder).kind) or folder
     return start_campaign(spec, next_folder(folder, "smoke"), kind="smoke", local=local, wait=wait)
 
 

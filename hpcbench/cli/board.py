@@ -36,9 +36,9 @@ def show_status(status: Status) -> None:
     idle = sum(run.idle_gpu_hours for run in status.runs)
     if idle:
         spent += f", and {short_number(idle)} on the idle GPUs of whole nodes"
-    runs = (
-        f"{counted(len(status.runs), 'run')}: {_states(status)}" if status.runs else "No runs yet"
-    )
+    runs = "No runs yet"
+    if status.runs:
+        runs = f"{counted(len(status.runs), 'run')}: {_states(status)}"
     say(f"\n{runs}. {spent}.")
     show_next(status)
 

@@ -3,6 +3,7 @@
     intent.json      before anything else: who is submitting, and in what shape
     outcome.json     the job id, or that there will never be one
     released         the job is no longer held
+    <id>_started     an empty file, which the batch script leaves before its set-up
     <id>_time.json   how long a packed job ran, where its attempts' records do not say
 
 `outcome.json` is written once, by the submitter or by a command that gives it up for dead, and
@@ -75,9 +76,9 @@ class Outcome(Note):
 
 
 class JobTime(Record):
-    """How long a job that has ended held its nodes, by SLURM's count."""
+    """How long a job that has ended held its nodes."""
 
-    elapsed_s: int = Field(ge=0, lt=2**31)
+    elapsed_s: float = Field(ge=0, allow_inf_nan=False)
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,14 @@ class Submission:
     def task_file(self, job_id: str) -> Path:
         """What submitit's part of the job reads first."""
         return self.folder / f"{job_id}_submitted.pkl"
+
+    def logged_time_s(self, job_id: str) -> float:
+        """From a job's start to the last line of its log; 0 if either file is absent."""
+        try:
+            started = (self.folder / f"{job_id}_started").stat().st_mtime
+            return max(0, self.batch_log(job_id).stat().st_mtime - started)
+        except OSError:
+            return 0
 
     def job_time(self, job_id: str) -> JobTime | None:
         """None if it is not on record."""

@@ -1,5 +1,6 @@
 """A grid in one allocation."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -83,9 +84,7 @@ def test_the_set_up_counts_as_spent_whichever_way_it_ends(cluster, monkeypatch, 
     Path("go").touch()
     bench.ended()
     ask = ("squeue", "--noheader", "--states=all", f"--jobs={job_id}")
-    wait_for(
-        lambda: "COMPLETING" not in cluster.run(*ask, "-o", "%T") and not cluster.queue(), "end"
-    )
+    wait_for(lambda: not cluster.queue(), "the job's end")
     seconds = int(cluster.run(*ask, "-o", "%M").split(":")[1])
     status = hpcbench.status(bench.folder)
     assert status.gpu_hours * 3600 == pytest.approx(2 * seconds, abs=3)
@@ -93,4 +92,31 @@ def test_the_set_up_counts_as_spent_whichever_way_it_ends(cluster, monkeypatch, 
     wrap(monkeypatch, "squeue", "touch asked; exit 1")
     assert hpcbench.status(bench.folder).committed_gpu_hours == status.gpu_hours
     assert not Path("asked").exists()
-    monkeypatch.undo()
+    Path("bin/squeue").unlink()
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_the_set_up_counts_though_slurm_has_forgotten_the_job(cluster, monkeypatch, pack):
+    setup = ["sleep 4", "source absent.sh"]
+    bench = Bench(grid={"gpus": 2, "cpus_per_gpu": [1, 2]}, slurm={"pack": pack, "setup": setup})
+    bench.submit()
+    wait_for(lambda: not cluster.queue(), "the jobs' end")
+    silent = [wrap(monkeypatch, program, "exit 0") for program in ("squeue", "sacct")]
+    for path in bench.folder.rglob("*"):  # long ago, so that no file is awaited
+        os.utime(path, (path.stat().st_mtime - 3600,) * 2)
+    assert hpcbench.status(bench.folder).gpu_hours * 3600 >= 2 * 3.9 * (1 if pack else 2)
+    for wrapper in silent:
+        wrapper.unlink()
+
+
+def test_a_set_up_that_used_all_the_time_gets_no_more_unasked(cluster):
+    bench = Bench(grid={"gpus": [1, 2]}, slurm={"pack": True, "setup": ["touch up-0", "sleep 999"]})
+    job_id = bench.submit().runs[0].job_id
+    bench.up()
+    cluster.run("scontrol", "update", f"job={job_id}", "EndTime=now")
+    bench.until("time-limit", "time-limit")
+    decisions = bench.resubmit()
+    assert [(each.retried, "slurm.setup" in each.reason) for each in decisions] == [
+        (False, True)
+    ] * 2
+    bench.recovers("slurm.setup=[]")

@@ -157,6 +157,7 @@ class Decider:
             return Remedy(job.resources, "")
         is_new = (
             measured_settings(job) != measured_settings(before)
+            or job.workload != before.workload
             or job.script_sha256 != before.script_sha256
         )
         affordable = self.gpu_hours / _held_per_gpu(job)

@@ -28,6 +28,10 @@ from hpcbench.store.submissions import (
 from hpcbench.store.verdict import State, Verdict
 
 _LONGEST_S = 10 * 365 * 86400
+_SET_UP_HANGS = (
+    "its job used all of its time before the run began; look in slurm.setup and slurm.modules for "
+    "a step that hangs, or add --set slurm.time=TIME"
+)
 
 
 @dataclass(slots=True)
@@ -112,6 +116,8 @@ class AttemptReader:
             return self._live(slot, seen, now)
         if now.state == "ended":
             verdict = diagnose(gather(self.attempt, slot, seen, invalid, damaged))
+            if verdict.cause == "time-limit" and not seen.started:
+                verdict = verdict.model_copy(update={"advice": _SET_UP_HANGS})
         elif now.state == "lost":
             verdict = Verdict(state="failed", cause="lost", detail=now.detail)
         else:
@@ -132,6 +138,8 @@ class AttemptReader:
         if row and not (slot.shared or seen.forgotten):
             # SLURM's time for a requeued job is only that since its last start.
             elapsed_s = max(row.elapsed_s, elapsed_s) if seen.ended else row.elapsed_s
+        elif not (slot.shared or seen.started):  # it ended in its set-up
+            elapsed_s = slot.submission.logged_time_s(slot.job_id)
         settings = self.campaign.spec.model_dump(mode="json")
         with suppress(InputError):  # its own job also holds what `resubmit --set` gave
             settings = self.attempt.job().model_dump(mode="json")

@@ -63,7 +63,8 @@ class Pack:
         if not row and (seen.queue_problem or seen.accounts_problem):
             return 0, False
         # Kept, since SLURM forgets; and where it has, so that it is not asked again.
-        job_time = JobTime(elapsed_s=row.elapsed_s if row else 0)
+        logged_s = self.slot.submission.logged_time_s(self.slot.job_id)
+        job_time = JobTime(elapsed_s=row.elapsed_s if row else logged_s)
         with suppress(OSError):
             self.slot.submission.record_job_time(self.slot.job_id, job_time)
         return job_time.elapsed_s, False
