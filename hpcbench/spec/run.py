@@ -27,6 +27,11 @@ class Run(Record):
     def ranks_per_node(self) -> int:
         return self.gpus // self.nodes
 
+    @property
+    def replicas(self) -> int:
+        """The ranks that are planned to get different data."""
+        return self.global_batch // (self.micro_batch * self.grad_accum)
+
 
 def vary_key(vary: Mapping[str, JsonValue]) -> str:
     """A combination of `vary` values in a form that can key a mapping."""
