@@ -14,10 +14,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TypedDict
 
-from hpcbench.cluster.kit.topology import Core, affinity, cpus_near_gpu, machine_cores
+from hpcbench.cluster.kit.topology import (
+    Core,
+    affinity,
+    cores_of,
+    cpus_near_gpu,
+    machine_cores,
+    socket_cpus,
+)
 from hpcbench.findings import Finding
 
 _LOAD_WINDOW_S = 0.1
+_FOR_JOBS = 7 / 8
+"""The share of a domain's cores that a whole node surely gives. LUMI keeps one in eight."""
 
 
 class Granted(TypedDict):
@@ -100,25 +109,43 @@ def cores_by_rank(ranks: int, count: int, device: str) -> tuple[list[list[int]],
 
     torchrun's `--numa-binding` would give a rank a whole domain, and raise if the job has none.
     """
-    near = [set(cpus_near_gpu(rank) if device == "cuda" else ()) for rank in range(ranks)]
-    shares = share_cores(affinity(), near, count)
-    far = [str(rank) for rank in range(ranks) if near[rank] and not near[rank] >= set(shares[rank])]
+    allowed = affinity()
+    if device != "cuda":
+        return share_cores(allowed, [set()] * ranks, count), None
+    near = [set(cpus_near_gpu(rank)) for rank in range(ranks)]
+    if not all(near):
+        # GPUs are seldom numbered as their cores are, so a guess would hold most ranks far off.
+        message = "the cores near each GPU are not known, so a node's ranks share their cores"
+        remedy = "use a newer torch, or set slurm.bind to auto"
+        return [allowed[: ranks * count]] * ranks, Finding("gpu-locality", message, remedy)
+    shares = share_cores(allowed, near, count, [socket_cpus(cpus) for cpus in near])
+    far = []
+    for rank, share in enumerate(shares):
+        # No request gets a rank more near cores than the node has for it.
+        domain = len(cores_of(near[rank]) or near[rank])
+        available = max(1, int(_FOR_JOBS * domain) // near.count(near[rank]))
+        if len(near[rank].intersection(share)) < min(len(share), available):
+            far.append(str(rank))
     if not far:
         return shares, None
     message = f"the job has too few cores near the GPUs of local ranks {', '.join(far)}"
-    remedy = "ask for whole nodes with slurm.options.exclusive, or for fewer cpus_per_gpu"
-    return shares, Finding("binding", message, remedy)
+    return shares, Finding("binding", message, "ask for whole nodes with slurm.options.exclusive")
 
 
-def share_cores(allowed: list[int], near: list[set[int]], count: int) -> list[list[int]]:
-    """`count` CPUs for each rank, first those `near` its GPU. With too few, ranks share."""
+def share_cores(
+    allowed: list[int], near: list[set[int]], count: int, sockets: Sequence[set[int]] = ()
+) -> list[list[int]]:
+    """`count` CPUs for each rank: those `near` its GPU, then those of its socket, then any.
+
+    With too few, ranks share.
+    """
     if len(allowed) < len(near):
         return [[allowed[rank % len(allowed)]] for rank in range(len(near))]
     count = min(count, len(allowed) // len(near))
     free = list(allowed)
     shares: list[list[int]] = [[] for _ in near]
     anywhere = [set(allowed)] * len(near)
-    for wanted in (near, anywhere):
+    for wanted in (near, sockets or near, anywhere):
         for rank, share in enumerate(shares):
             share += [cpu for cpu in free if cpu in wanted[rank]][: count - len(share)]
             free = [cpu for cpu in free if cpu not in share]

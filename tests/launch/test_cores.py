@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcbench.cluster.kit import topology
 from hpcbench.cluster.kit.topology import machine_cores
 from hpcbench.errors import HpcbenchError
 from hpcbench.launch import cores
@@ -64,12 +66,76 @@ def test_ranks_get_cores_near_their_gpus_where_the_job_has_any():
 def test_ranks_that_are_far_from_their_gpus_are_warned_of(tmp_path, monkeypatch):
     monkeypatch.setattr(cores, "affinity", lambda: [0, 1, 2, 3])
     monkeypatch.setattr(cores, "cpus_near_gpu", [[4, 5, 6, 7], [0, 1, 2, 3]].__getitem__)
+    monkeypatch.setattr(cores, "socket_cpus", set)
     assert cores.cores_by_rank(2, 2, "cpu") == ([[0, 1], [2, 3]], None)
     shares, warning = cores.cores_by_rank(2, 2, "cuda")
     assert shares == [[2, 3], [0, 1]]
     assert warning.message.endswith("near the GPUs of local ranks 0")
     cores.add_warning(tmp_path / WARNINGS, warning)
     assert launch_warnings(tmp_path) == [warning]
+
+
+def bind_on(monkeypatch, allowed, domains, width, count, per_socket=64):
+    """Bind on a node whose GPUs are beside these domains, each of `width` two-thread cores."""
+
+    def near(rank):
+        first = domains[rank] * width
+        return [core + thread for core in range(first, first + width) for thread in (0, 1000)]
+
+    def socket(cpus):
+        first = min(cpus) // per_socket * per_socket
+        return set(range(first, first + per_socket))
+
+    monkeypatch.setattr(cores, "affinity", lambda: list(allowed))
+    monkeypatch.setattr(cores, "cpus_near_gpu", near)
+    monkeypatch.setattr(cores, "cores_of", lambda cpus: {cpu % 1000 for cpu in cpus})
+    monkeypatch.setattr(cores, "socket_cpus", socket)
+    return cores.cores_by_rank(len(domains), count, "cuda")
+
+
+@pytest.mark.parametrize("count", [6, 8, 12])
+def test_more_cores_than_a_gpus_domain_has_come_from_its_socket_unwarned(monkeypatch, count):
+    domains = (3, 1, 7, 5)  # JUWELS Booster
+    shares, warning = bind_on(monkeypatch, range(48), domains, 6, count, per_socket=24)
+    assert warning is None
+    for domain, share in zip(domains, shares, strict=True):
+        assert len(share) == count
+        assert sum(cpu // 6 == domain for cpu in share) == 6
+        assert {cpu // 24 for cpu in share} == {domain // 4}
+
+
+def test_only_a_job_on_part_of_a_node_is_told_to_take_all_of_it(monkeypatch):
+    domains = (3, 3, 1, 1, 0, 0, 2, 2)  # LUMI-G
+    usable = [core for core in range(64) if core % 8]
+    assert bind_on(monkeypatch, usable, domains, 16, 7)[1] is None
+    _, warning = bind_on(monkeypatch, usable[:32], domains, 16, 4)
+    assert warning.message.endswith("local ranks 0, 1, 7")
+
+
+def test_ranks_are_not_pinned_by_a_guess(monkeypatch):
+    monkeypatch.setattr(cores, "affinity", lambda: list(range(8)))
+    monkeypatch.setattr(cores, "cpus_near_gpu", lambda rank: [])
+    shares, warning = cores.cores_by_rank(2, 2, "cuda")
+    assert shares == [[0, 1, 2, 3]] * 2
+    assert warning.check == "gpu-locality"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", ["cudaDeviceGetPCIBusId", "hipDeviceGetPCIBusId", "neither"])
+def test_the_runtime_gives_the_pci_address_that_torch_lacks(tmp_path, monkeypatch, function):
+    import torch
+
+    def answer(address, size, index):
+        address.value = f"0000:C{index}:00.0".encode()
+        return 0
+
+    (tmp_path / "0000:c1:00.0").mkdir()
+    (tmp_path / "0000:c1:00.0" / "local_cpulist").write_text("48-50\n")
+    monkeypatch.setattr(topology, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: object())
+    monkeypatch.setattr(topology.ctypes, "CDLL", lambda path: SimpleNamespace(**{function: answer}))
+    assert topology.cpus_near_gpu(1) == ([] if function == "neither" else [48, 49, 50])
 
 
 @given(

@@ -40,6 +40,7 @@ _SLOW_DEVICE = {"cuda": 0.8, "cpu": 0.3}
 _LAUNCH_REMEDIES = {
     "hyperthreads": ("binding", "--set slurm.physical_cores=true"),
     "binding": ("binding", "--set slurm.options.exclusive=true"),
+    "gpu-locality": ("binding", "--set slurm.bind=auto"),
     "other-python": ("environment", "--set slurm.python=python3"),
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import socket
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ Core = tuple[int, ...]
 """A physical core, as the numbers of its hardware threads."""
 
 _CPUS = Path("/sys/devices/system/cpu")
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def host_name() -> str:
@@ -65,18 +67,43 @@ def machine_cores(root: Path = _CPUS) -> list[Core]:
     return [core for _, core in cores]
 
 
+def socket_cpus(cpus: Iterable[int], root: Path = _CPUS) -> set[int]:
+    """All CPUs of the sockets that these are in; none if the system hides them."""
+    found: set[int] = set()
+    with suppress(OSError, ValueError):
+        for cpu in cpus:
+            if cpu not in found:
+                found.update(cpu_list((root / f"cpu{cpu}/topology/core_siblings_list").read_text()))
+    return found
+
+
 def cpus_near_gpu(index: int) -> list[int]:
     """The CPUs on this GPU's side of the machine; none if that is not known."""
     import torch
 
     if index >= torch.cuda.device_count():
         return []
-    # Older releases of torch do not give a GPU's PCI address.
-    with suppress(AttributeError, OSError, RuntimeError, ValueError):
-        gpu: Any = torch.cuda.get_device_properties(index)
-        address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-        return cpu_list(Path("/sys/bus/pci/devices", address, "local_cpulist").read_text())
+    with suppress(OSError, RuntimeError, ValueError):
+        if address := _pci_address(index):
+            return cpu_list((_PCI_DEVICES / address / "local_cpulist").read_text())
     return []
+
+
+def _pci_address(index: int) -> str | None:
+    """A GPU's name under /sys/bus/pci/devices."""
+    import torch
+
+    gpu: Any = torch.cuda.get_device_properties(index)
+    if hasattr(gpu, "pci_bus_id"):
+        return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    # Older releases of torch do not give it, but the CUDA or HIP runtime that they link to does.
+    libraries = ctypes.CDLL(torch._C.__file__)
+    address = ctypes.create_string_buffer(32)
+    for name in ("cudaDeviceGetPCIBusId", "hipDeviceGetPCIBusId"):
+        ask = getattr(libraries, name, None)
+        if ask and ask(address, len(address), index) == 0:
+            return address.value.decode().lower()
+    return None
 
 
 def _core_name(cpu: int, root: Path) -> str:
