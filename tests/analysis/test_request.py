@@ -282,7 +282,7 @@ def test_the_pages_and_the_files_beside_them(home):
     markdown, latex = ((folder / f"request.{kind}").read_text() for kind in ("md", "tex"))
     assert statement in markdown and r"| =ablations\|\* | 4 |" in markdown
     assert statement in latex and r"50\% of \$x\_1\$ \& \#2" in latex
-    assert not any(b"hf_hush" in file.read_bytes() for file in folder.iterdir())
+    assert not any(b"hf_hush" in file.read_bytes() for file in folder.rglob("*") if file.is_file())
     final, ablations, *_ = csv.DictReader((folder / "form-eurohpc.csv").read_text().splitlines())
     assert ablations["Run type"] == "'=ablations|*"
     factors = [float(final[key]) for key in ("Runs", "Nodes", "Steps per run", "Time per step (s)")]
