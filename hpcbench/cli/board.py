@@ -36,6 +36,9 @@ def show_status(status: Status) -> None:
     idle = sum(run.idle_gpu_hours for run in status.runs)
     if idle:
         spent += f", and {short_number(idle)} on the idle GPUs of whole nodes"
+    tests = sum(each.gpu_hours for each in status.smoke if not each.campaign.manifest.local)
+    if tests:
+        spent += f", and {short_number(tests)} on smoke tests and checks"
     runs = "No runs yet"
     if status.runs:
         runs = f"{counted(len(status.runs), 'run')}: {_states(status)}"

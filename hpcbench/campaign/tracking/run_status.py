@@ -81,9 +81,8 @@ class Status:
 
     @property
     def gpu_hours(self) -> float:
-        """Spent by its runs, and by its smoke tests and checks on the cluster."""
-        tests = sum(each.gpu_hours for each in self.smoke if not each.campaign.manifest.local)
-        return sum(run.gpu_hours for run in self.runs) + tests
+        """Spent by its own runs."""
+        return sum(run.gpu_hours for run in self.runs)
 
     @property
     def committed_gpu_hours(self) -> float:
