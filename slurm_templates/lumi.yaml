@@ -6,6 +6,8 @@ sources:
   - https://github.com/Lumi-supercomputer/lumi-userguide/blob/99f95a41547e5bfbaaf099557984a68090e2db79/docs/runjobs/scheduled-jobs/batch-job.md
   - https://github.com/Lumi-supercomputer/lumi-userguide/blob/dbf0259bdbcd9846517aeb76ce6dcef958a8a967/docs/runjobs/lumi_env/billing.md
   - https://github.com/Lumi-supercomputer/LUMI-AI-Guide/blob/0b96d0af0bc6ab481bf1270a1362a2e38a676d0a/5-multi-gpu-and-node/README.md
+  - https://github.com/Lumi-supercomputer/lumi-userguide/blob/6c3a26c0fc8f2174e1dde45adb75def88d8010a4/docs/software/packages/pytorch.md
+  - https://github.com/Lumi-supercomputer/LUMI-AI-Guide/blob/a7e33871ec2987a3c2775bc78e4546fbf279221e/05-multi-gpu-and-node/run_ddp_srun_4.sh
 
 partition: standard-g
 needs_account: true
@@ -33,6 +35,9 @@ module_paths: [/appl/local/csc/modulefiles, /appl/local/laifs/modules]
 env:
   NCCL_SOCKET_IFNAME: hsn0,hsn1,hsn2,hsn3
   NCCL_NET_GDR_LEVEL: PHB
+
+# The guides keep MIOpen's caches out of the home folder, where every rank would share them.
+local_caches: [MIOPEN_USER_DB_PATH, MIOPEN_CUSTOM_CACHE_DIR]
 
 # Used only if the spec names an image. LUMI's guide runs its images without --rocm.
 container: {runtime: singularity, gpu_libraries: none}

@@ -118,6 +118,8 @@ def _setup(array: Array) -> list[str]:
             *(f"module use {shlex.quote(folder)}" for folder in slurm.module_paths),
         ]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in slurm.env.items()]
+    for name in slurm.local_caches:
+        lines.append(f'export {name}="${{{name}:-/tmp/hpcbench-cache-$UID-$SLURM_JOB_ID}}"')
     lines += slurm.setup
     template = files("hpcbench.slurm_templates").joinpath("setup.sh").read_text(encoding="utf-8")
     srun = srun_command(slurm, first[0].resources, shared=len(first) > 1)

@@ -107,6 +107,9 @@ class Slurm(Section):
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables for the job. A value is taken literally, unless it starts like a
     path, with `~/` or `$NAME/`."""
+    local_caches: Several[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]] = ()
+    """Variables that name a library's cache. Those that are not set point to a folder of the job's
+    own in each node's `/tmp`."""
     setup: Several[str] = ()
     """Shell lines to run at the start of the job, after the modules."""
     python: Line | None = None

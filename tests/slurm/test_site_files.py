@@ -1,7 +1,11 @@
+import os
+import subprocess
+
 import pytest
 
 from hpcbench import load_spec, plan
 from hpcbench.campaign.init import init
+from hpcbench.slurm.batch_script import parameters
 from hpcbench.slurm.planning import make_arrays, make_jobs
 from hpcbench.spec.document import read_document
 from hpcbench.spec.grid import expand
@@ -130,3 +134,13 @@ def test_your_own_site_file(tmp_path):
     assert refusal(tmp_path, spec.read_text()) == (
         "sites/ours.yaml:2: slurm.gpu_per_node: unknown key; did you mean gpus_per_node?"
     )
+
+
+def test_lumi_keeps_miopens_caches_on_the_node_unless_they_are_set(tmp_path):
+    text = "slurm: {site: lumi, setup: [':'], env: {MIOPEN_USER_DB_PATH: /mine}}"
+    spec = load(tmp_path, text)
+    (array,) = make_arrays(make_jobs(spec, expand(spec), "cuda"))
+    exports = [line for line in parameters(array, "a")["setup"] if line.startswith("export MIOPEN")]
+    script = "\n".join([*exports, "echo $MIOPEN_USER_DB_PATH $MIOPEN_CUSTOM_CACHE_DIR"])
+    printed = subprocess.check_output(["bash", "-c", script], env={"SLURM_JOB_ID": "7"}, text=True)
+    assert printed.split() == ["/mine", f"/tmp/hpcbench-cache-{os.getuid()}-7"]
