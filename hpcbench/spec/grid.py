@@ -14,7 +14,7 @@ from hpcbench.errors import SettingError
 from hpcbench.redaction import REDACTED
 from hpcbench.spec import BatchSpec, Scaling, Spec
 from hpcbench.spec.disclosure import shown
-from hpcbench.spec.layout import Layout
+from hpcbench.spec.layout import Layout, replicas_by_size
 from hpcbench.spec.run import Run, vary_key
 from hpcbench.spec.validation import changed
 
@@ -41,10 +41,11 @@ def expand(spec: Spec, *, local: bool = False, earlier: Sequence[Run] = ()) -> l
         label = labels.get(vary_key(vary), new_label)
         own = variant(spec, vary)
         batch = _keeping(own.batch, kept.get(vary_key(vary)))
-        for scaling, gpus in product(grid.scaling, sorted(grid.gpus)):
-            layout = Layout.of_size(own.workload.parallel, gpus, nodes[gpus])
+        replicas = replicas_by_size(own.workload.ranks_per_replica, own.workload.vars, grid.gpus)
+        for scaling, gpus in product(grid.scaling, sorted(replicas)):
+            layout = Layout.of_size(own.workload.parallel, gpus, nodes[gpus], replicas[gpus])
             fields = {"gpus": gpus, "nodes": nodes[gpus], "scaling": scaling, "vary": vary}
-            fields |= _batch_fields(batch, scaling, layout, grid.gpus)
+            fields |= _batch_fields(batch, scaling, layout, tuple(replicas.values()))
             points += [
                 (f"{scaling}-g{gpus}-c{cpus}{label}", fields | {"cpus_per_gpu": cpus})
                 for cpus in sorted(grid.cpus_per_gpu)
@@ -58,9 +59,11 @@ def expand(spec: Spec, *, local: bool = False, earlier: Sequence[Run] = ()) -> l
 
 def with_batch(run: Run, spec: Spec) -> Run:
     """The run with a changed spec's batch. Strong scaling keeps its own, unless that is set."""
-    layout = Layout.of(spec.workload.parallel, run)
+    workload = spec.workload
+    replicas = replicas_by_size(workload.ranks_per_replica, workload.vars, [run.gpus])[run.gpus]
+    layout = Layout.of_size(workload.parallel, run.gpus, run.nodes, replicas)
     batch = _keeping(spec.batch, run.global_batch)
-    return run.model_copy(update=_batch_fields(batch, run.scaling, layout, (run.gpus,)))
+    return run.model_copy(update=_batch_fields(batch, run.scaling, layout, (replicas,)))
 
 
 def variant(spec: Spec, vary: Mapping[str, JsonValue]) -> Spec:

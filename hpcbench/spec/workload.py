@@ -160,6 +160,12 @@ class Workload(Section):
     """Arguments for your program. They may hold placeholders such as `{micro_batch}`."""
     vars: dict[str, VarValue] = Field(default_factory=dict)
     """Placeholders of your own, by name. `grid.vary` takes them as `workload.vars.NAME`."""
+    ranks_per_replica: Count | Line | None = None
+    """The ranks of your program that work on the same samples, as under tensor or pipeline
+    parallelism: a number, or a product of variables such as `"{tp} * {pp}"`. A run sees it for
+    itself where it can; `plan` and `tune` need it for the global batch."""
+    flops_per_sample: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """Your model's FLOPs for one sample, forward and backward. It replaces hpcbench's count."""
     timing: Annotated[Timing, Field(json_schema_extra=_offer_auto)] = "recorder"
     """How your program is timed. `recorder` times its steps, whether or not it has a Recorder in
     it. `auto` is `output` with `output`; for a command, its steps if any are seen, or else `wall`;
@@ -222,6 +228,9 @@ class Workload(Section):
         if self.built_in and (self.args or self.vars or self.timing != "recorder"):
             key = next((key for key in ("args", "vars", "output") if getattr(self, key)), "timing")
             raise SettingError(f"workload.{key}", "applies only with workload.script or command")
+        for key in ("ranks_per_replica", "flops_per_sample"):
+            if self.built_in and getattr(self, key):
+                raise SettingError(f"workload.{key}", "applies only to a program of your own")
         if (self.timing == "output") != (self.output is not None):
             raise SettingError("workload.timing", "timing: output and workload.output go together")
         return self

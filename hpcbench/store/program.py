@@ -26,6 +26,7 @@ _JOB_ATTRIBUTES = {
     **{name: name for name in ("loader_workers", "threads")},
     **{name: f"run.{name}" for name in ("gpus", "nodes", "cpus_per_gpu", "scaling", "repeat")},
     **{name: f"run.{name}" for name in ("micro_batch", "grad_accum", "global_batch")},
+    "replicas": "run.replicas",
     **{name: f"workload.{name}" for name in ("device", "precision", "seq_len", "seed")},
     **{name: f"workload.{name}" for name in ("learning_rate", "model")},
 }
