@@ -83,3 +83,4 @@ def test_local_ranks_that_share_cores_are_done_and_kept_out(too_many):
     assert list(analysis.points["size"]) == [1]
     (reason,) = analysis.excluded["reason"]
     assert "shared the" in reason
+    assert "shared the" in analysis.findings_of("kept-out")[0].message

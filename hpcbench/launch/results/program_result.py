@@ -88,7 +88,7 @@ def printed_measurement(job: Job, output: Output, logs: Sequence[Path]) -> Timed
             "workload.output: an epoch's progress bar may count micro-batches, not steps; leave "
             "out workload.output to have the steps timed, or give a pattern and its unit"
         )
-    warnings = []
+    warnings: list[Finding] = []
     if output.use == "last":
         cost, warnings, doubt = _check_last(costs, output)
         doubts.append(doubt)
