@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median_high, mode
 
+from hpcbench.cluster.check.links import SLOW, by_fabric, expected_rates
 from hpcbench.cluster.check.records import (
     FASTER_INTERFACE,
     LAUNCH,
@@ -34,8 +35,6 @@ from hpcbench.text import counted, listing, short_number
 
 Findings = Iterator[Finding]
 
-_SLOW_LINK = 0.6
-"""A link that has fallen back to half of its lanes is under this share of the others."""
 _SLOW_DEVICE = {"cuda": 0.8, "cpu": 0.3}
 _LAUNCH_REMEDIES = {
     "hyperthreads": ("binding", "--set slurm.physical_cores=true"),
@@ -135,31 +134,33 @@ def _socket_interface(job: Job, found: Connections, network: Network) -> str | N
 
 def slow_links(links: Sequence[Link], slurm: Slurm) -> Findings:
     """A node is slow if all its links are. Any other slow link is named by both its ends."""
-    if not links:
-        return
-    # In a small job one bad node is in most links, so the median link may be a slow one.
-    rates = sorted(each.reverse_bytes_per_s for each in links)
-    usual = rates[-1 - len(rates) // 4]
-    slow = [each for each in links if each.bytes_per_s < _SLOW_LINK * usual]
-    partners = Counter(node for each in links for node in each.nodes)
-    suspects = _slow_nodes(slow, partners)
-    for node in sorted(suspects):
-        own = max(each.bytes_per_s for each in slow if node in each.nodes)
-        message = (
-            f"{node} gets {rate(own)} at best with each of {counted(partners[node], 'partner')}, "
-            f"where other nodes get {rate(usual)}"
-        )
-        yield _avoiding("slow-node", [node], message, slurm)
-    for link in slow:
-        sender, receiver = link.nodes
-        if sender in suspects or receiver in suspects:
-            continue
-        message = f"{sender} sends to {receiver} at {rate(link.bytes_per_s)}"
-        if len(links) == 1:
-            message += f", and receives from it at {rate(usual)}; --nodes 4 tells which is at fault"
-        else:
-            message += f", where other links carry {rate(usual)}"
-        yield _avoiding("slow-link", link.nodes, message, slurm, bad=[sender])
+    for fabric in by_fabric(links):
+        rated = zip(fabric, expected_rates(fabric), strict=True)
+        slow = [(link, usual) for link, usual in rated if link.bytes_per_s < SLOW * usual]
+        partners = Counter(node for each in fabric for node in each.nodes)
+        suspects = _slow_nodes([link for link, _ in slow], partners)
+        for node in sorted(suspects):
+            own, usual = max(
+                (each.bytes_per_s, usual) for each, usual in slow if node in each.nodes
+            )
+            message = (
+                f"{node} gets {rate(own)} at best with each of "
+                f"{counted(partners[node], 'partner')}, where other nodes get {rate(usual)}"
+            )
+            yield _avoiding("slow-node", [node], message, slurm)
+        for link, usual in slow:
+            if not set(link.nodes) & set(suspects):
+                yield _slow_link(link, usual, slurm, is_only=len(links) == 1)
+
+
+def _slow_link(link: Link, usual: float, slurm: Slurm, *, is_only: bool) -> Finding:
+    sender, receiver = link.nodes
+    message = f"{sender} sends to {receiver} at {rate(link.bytes_per_s)}"
+    if is_only:
+        message += f", and receives from it at {rate(usual)}; --nodes 4 tells which is at fault"
+    else:
+        message += f", where other links carry {rate(usual)}"
+    return _avoiding("slow-link", link.nodes, message, slurm, bad=[sender])
 
 
 def _slow_nodes(slow: Sequence[Link], partners: Counter[str]) -> list[str]:

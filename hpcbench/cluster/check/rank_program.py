@@ -35,7 +35,8 @@ _LONG_ENOUGH_S = 0.1
 """A collective gets no larger message once it takes this long."""
 _TRANSFER_S = 0.3
 _REPEATS, _MOST_REPEATS = 3, 21
-_ROUNDS = 3
+_NEIGHBOURS = 2
+"""Each node is paired with this many on either side."""
 _SUSPECT = 0.75
 """A link under this share of the best one is timed again, in case the first time was disturbed."""
 
@@ -51,8 +52,12 @@ def main(kind: str, path: str, *modules: str) -> None:
     if dist.get_world_size() > 1:
         collectives = [row for name in PASSES for row in _collective_sizes(name, device)]
     if len(nodes) > 1:
-        bus = max(each["bus_bytes_per_s"] for each in collectives if each["name"] == "all-reduce")
-        links = _links(device, nodes, bus)
+        reduced = [each for each in collectives if each["name"] == "all-reduce"]
+        links = _links(device, nodes, max(each["bus_bytes_per_s"] for each in reduced))
+        per_node = dist.get_world_size() // len(nodes)
+        if per_node > 1:
+            largest = reduced[-1]
+            largest["node_bus_bytes_per_s"] = _inside_node(device, per_node, largest["bytes"])
     # Last, so that the libraries' threads and settings disturb no timing.
     own["import_error"] = _import_error(modules)
     ranks = _gathered(own)
@@ -64,13 +69,25 @@ def main(kind: str, path: str, *modules: str) -> None:
 
 
 def pairings(count: int) -> list[list[tuple[int, int]]]:
-    """Rounds of disjoint pairs, in which each node gets a new partner: the circle method."""
-    seats = list(range(count + count % 2))
-    rounds = []
-    for _ in range(min(_ROUNDS, len(seats) - 1)):
-        pairs = [(seats[index], seats[-1 - index]) for index in range(len(seats) // 2)]
-        rounds.append([pair for pair in pairs if count not in pair])
-        seats.insert(1, seats.pop())
+    """Rounds of disjoint pairs, in which each node meets its neighbours in SLURM's order.
+
+    Neighbours mostly share a switch, so a sound node has a fast link even beside a slow node.
+    """
+    pairs = []
+    for distance in range(1, _NEIGHBOURS + 1):
+        for node in range(count):
+            partner = (node + distance) % count
+            pairs.append((min(node, partner), max(node, partner)))
+    rounds: list[list[tuple[int, int]]] = []
+    waiting = [(a, b) for a, b in dict.fromkeys(pairs) if a != b]
+    while waiting:
+        busy: set[int] = set()
+        rounds.append([])
+        for pair in waiting:
+            if busy.isdisjoint(pair):
+                busy.update(pair)
+                rounds[-1].append(pair)
+        waiting = [pair for pair in waiting if pair not in rounds[-1]]
     return rounds
 
 
@@ -158,6 +175,17 @@ def _collective_s(name: str, size: int, device: torch.device) -> float | None:
     return _slowest(device, collective.time(calls=1, rounds=rounds))
 
 
+def _inside_node(device: torch.device, per_node: int, size: int) -> float | None:
+    """All-reduce's bus bandwidth among the first node's ranks, which no network can better."""
+    group = dist.new_group(list(range(per_node)))
+    is_member = dist.get_rank() < per_node
+    collective = allocate("all-reduce", size, device, group) if is_member else None
+    if _slowest(device, is_member and collective is None):
+        return None
+    time_s = _slowest(device, collective.time(calls=1, rounds=_REPEATS) if collective else 0)
+    return bus_bandwidth("all-reduce", size, per_node, time_s)
+
+
 def _links(device: torch.device, nodes: list[str], bus_bytes_per_s: float) -> list[dict[str, Any]]:
     """The rate between each pair of nodes, in both directions."""
     per_node = dist.get_world_size() // len(nodes)
@@ -181,13 +209,18 @@ def _links(device: torch.device, nodes: list[str], bus_bytes_per_s: float) -> li
         if suspects := [pair for pair in pairs if rates[pair] < floor]:
             keep_best(suspects, _REPEATS)
 
+    switches = _gathered(topology.leaf_switch())[::per_node]
     links = []
     for a, b in sorted(pair for pair in rates if pair[0] < pair[1]):
         if rates[a, b] > rates[b, a]:
             a, b = b, a  # the slower direction comes first
-        rate, reverse = rates[a, b], rates[b, a]
         links.append(
-            {"nodes": [nodes[a], nodes[b]], "bytes_per_s": rate, "reverse_bytes_per_s": reverse}
+            {
+                "nodes": [nodes[a], nodes[b]],
+                "bytes_per_s": rates[a, b],
+                "reverse_bytes_per_s": rates[b, a],
+                "crosses_switches": switches[a] != switches[b] if all(switches) else None,
+            }
         )
     return links
 

@@ -94,6 +94,8 @@ class Link(Record):
     bytes_per_s: float
     """In the slower direction, which is from the first node to the second."""
     reverse_bytes_per_s: float
+    crosses_switches: bool | None = None
+    """By SLURM's topology plug-in; None without one."""
 
 
 class Collective(Record):
@@ -104,6 +106,8 @@ class Collective(Record):
     bytes: int
     time_s: float
     bus_bytes_per_s: float
+    node_bus_bytes_per_s: float | None = None
+    """Among the first node's ranks alone, for the largest all-reduce over several nodes."""
 
 
 class RankMeasurements(Note):

@@ -30,6 +30,13 @@ def slurm_job_id() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
+def leaf_switch() -> str | None:
+    """The switch above this node, where SLURM knows the network's tree."""
+    kinds = os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", "").split(".")
+    names = os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")
+    return ".".join(names[: kinds.count("switch")]) or None
+
+
 def affinity() -> list[int]:
     """The CPUs that this process may use; none where the system does not say."""
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
