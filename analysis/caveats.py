@@ -26,7 +26,7 @@ SHOWN_APART = (SLOW_NETWORK, BUILT_IN, FAR_FORECAST)
 """A summary shows these beside what they concern, and the others in its list of caveats."""
 TESTED_REACH = 4
 """Forecasts have been tested up to this many times the largest measured size."""
-_NOTES_ON_HOURS = ("local", "unverified", "synthetic-data", "short-window")
+_NOTES_ON_HOURS = ("local", "unverified", "synthetic-data")
 """What a benchmark did not see, and a production run will. A request repeats these notes."""
 _MOST_SLOW_NETWORKS = 2
 _FLAGS = {
@@ -66,7 +66,7 @@ def of_benchmark(speed: Speed, inputs: ReadResults) -> list[Finding]:
     """What a report would say of the hours at this speed."""
     series = speed.series
     found = [*of_size(speed), *_of_network(series), *of_code(series), *_of_origin(series)]
-    found += [*_of_tables(inputs), *_of_kept_out(inputs), *_of_sizes(series), *of_windows([series])]
+    found += [*_of_tables(inputs), *_of_kept_out(inputs), *_of_sizes(series)]
     bearing = [each for each in found if each.severity != "note" or each.check in _NOTES_ON_HOURS]
     return [*bearing, *_of_runs(series.measurements, but=SLOW_NETWORK)]
 

@@ -98,7 +98,8 @@ def test_a_request_prints_what_bears_on_its_hours(monkeypatch, tightest):
     request(proposal())
     text = " ".join(" ".join(page.extract_text() for page in PdfReader("p.pdf").pages).split())
     assert "much garbage" in text
-    assert tightest or ("The data is synthetic" in text and "The timed window was" in text)
+    assert tightest or "The data is synthetic" in text
+    assert text.count("The timed window was") == 1
 
 
 def test_what_a_run_may_write_does_not_set_it_apart():
