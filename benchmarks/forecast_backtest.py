@@ -1,6 +1,6 @@
 """Forecast the points of published scaling series from their smaller sizes.
 
-    python benchmarks/forecast_backtest.py [SERIES.json]
+    python benchmarks/forecast_backtest.py [SERIES.json ...]
 
 The series in tests/support/published.py are always used; docs/forecast.md gives the form of more.
 Each publisher's series are forecast with constants that were fitted to the others' alone.
@@ -11,6 +11,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -18,7 +19,7 @@ from typing import NamedTuple
 
 from scipy.optimize import minimize_scalar
 
-from hpcbench.analysis.forecasting import Forecast, from_loss
+from hpcbench.analysis.forecasting import CLIFF, Forecast, from_loss, with_cliff
 from hpcbench.analysis.forecasting.curve import FEWEST_SIZES, Calibration, Trend, trends
 from hpcbench.analysis.measurements import SAMPLES, Repeat, Setup
 from hpcbench.analysis.points import Point
@@ -28,20 +29,32 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.published import HELD_OUT, REFERENCE, Published
 
 CANDIDATES = [
-    Calibration(*values) for values in product((0.3, 0.5, 0.7, 1), (0, 0.005, 0.01, 0.02))
+    Calibration(*values) for values in product((0.3, 0.5, 0.7, 1), (0, 0.01, 0.02, 0.03))
 ]
+IRREGULARITIES = (0, 0.5, 1, 1.5, 2)
+CLIFFS = (0, 0.1, 0.2, 0.3, 0.4)
+MISSED = 0.05
+"""The share of points that the band is fitted to leave out."""
+
+
+class Constants(NamedTuple):
+    curve: Calibration = Calibration()
+    cliff: float = CLIFF
 
 
 class Trial(NamedTuple):
     """One forecast that a later point can check."""
 
     table: Published
+    setup: Setup
     known: Sequence[Point]
     real: Point
     trend: Trend
 
-    def forecast(self, constants: Calibration) -> Forecast:
-        return from_loss(self.known[-1], self.real.size, self.trend.loss(constants), None, "fit")
+    def forecast(self, constants: Constants) -> Forecast:
+        size = self.real.size
+        loss = with_cliff(self.trend.loss(constants.curve), self.setup, size, constants.cliff)
+        return from_loss(self.known[-1], size, loss, None, "fit")
 
     @property
     def leaves(self) -> bool:
@@ -81,10 +94,12 @@ def trials(table: Published, per_node: int | None) -> Iterator[Trial]:
         known = points[:count]
         if later := [p for p in points if p.size / known[-1].size in (2, 4)]:
             found = trends(setup, known, per_node, [point.size for point in later])
-            yield from (Trial(table, known, *pair) for pair in zip(later, found, strict=True))
+            yield from (
+                Trial(table, setup, known, *pair) for pair in zip(later, found, strict=True)
+            )
 
 
-def calibrate(found: Sequence[Trial]) -> Calibration:
+def calibrate(found: Sequence[Trial]) -> Constants:
     """The constants with the least error. Neither outliers nor one publisher may dominate."""
     counts = Counter(trial.table.publisher for trial in found)
 
@@ -96,10 +111,25 @@ def calibrate(found: Sequence[Trial]) -> Calibration:
             total += math.sqrt((miss + 0.01) / counts[trial.table.publisher])
         return total
 
-    return min(CANDIDATES, key=error)
+    def interval_score(constants: Constants) -> float:
+        """Gneiting and Raftery's: the band's width, and a penalty for the distance outside it."""
+        total = 0.0
+        for trial in found:
+            ahead, real = trial.forecast(constants), trial.real.speedup
+            outside = max(0, math.log(ahead.low / real), math.log(real / ahead.high))
+            score = math.log(ahead.high / ahead.low) + 2 / MISSED * outside
+            total += score / counts[trial.table.publisher]
+        return total
+
+    curve = min(CANDIDATES, key=error)
+    bands = [
+        Constants(replace(curve, irregularity=irregularity), cliff)
+        for irregularity, cliff in product(IRREGULARITIES, CLIFFS)
+    ]
+    return min(bands, key=interval_score)
 
 
-def show(label: str, found: Sequence[Trial], constants: dict[str, Calibration]) -> None:
+def show(label: str, found: Sequence[Trial], constants: dict[str, Constants]) -> None:
     if not found:
         return
     pairs = [(t.forecast(constants[t.table.publisher]), t.real.speedup) for t in found]
@@ -126,6 +156,7 @@ def main(paths: Sequence[str]) -> None:
         "4 x the largest size": lambda t: t.trend.doublings == 2,
         "Weak scaling": lambda t: t.table.scaling == "weak",
         "Strong scaling": lambda t: t.table.scaling == "strong",
+        "256 GPUs or more": lambda t: t.setup.unit == "GPUs" and t.real.size >= 256,
         "Leaving a node": lambda t: t.leaves,
     }
     for label, belongs in groups.items():
@@ -134,9 +165,9 @@ def main(paths: Sequence[str]) -> None:
     show("  with no node size given", blind, constants)
     for publisher in publishers:
         show(publisher, [t for t in found if t.table.publisher == publisher], constants)
-    print(f"With the constants that hpcbench uses, {Calibration()}:")
+    print(f"With the constants that hpcbench uses, {Constants()}:")
     for label, belongs in groups.items():
-        show(label, list(filter(belongs, found)), dict.fromkeys(publishers, Calibration()))
+        show(label, list(filter(belongs, found)), dict.fromkeys(publishers, Constants()))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,16 @@ from hpcbench.analysis.forecasting.loss import Loss
 from hpcbench.analysis.measurements import Setup
 from hpcbench.analysis.points import Point
 from hpcbench.analysis.recommendation import IMPLAUSIBLE, on_slow_network
+from hpcbench.analysis.statistics import interval
 
 Basis = Literal["network", "fit"]
+
+CLIFF = math.log(1 / 0.715)
+"""The sudden loss that the band allows a large job, however smooth its smaller sizes are."""
+_SMALL_JOBS_SHARE = 0.6
+"""The part of that loss that it allows a small job."""
+_OVER_IDEAL = 0.03
+"""The most efficiency that a larger size is expected to regain."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +43,15 @@ def forecast(
     sizes = [size for size in sorted(set(sizes)) if not why_no_forecast(setup, points, size)]
     if not sizes:
         return []
-    if network.applies(setup, points):
-        losses = {size: network.loss(setup, points, size) for size in sizes}
-        return [from_loss(points[-1], *each, per_node, "network") for each in losses.items()]
-    trends = zip(sizes, curve.trends(setup, points, per_node, sizes), strict=True)
-    return [from_loss(points[-1], size, trend.loss(), per_node, "fit") for size, trend in trends]
+    basis: Basis = "network" if network.applies(setup, points) else "fit"
+    if basis == "network":
+        losses = [network.loss(setup, points, size) for size in sizes]
+    else:
+        losses = [trend.loss() for trend in curve.trends(setup, points, per_node, sizes)]
+    return [
+        from_loss(points[-1], size, with_cliff(loss, setup, size), per_node, basis)
+        for size, loss in zip(sizes, losses, strict=True)
+    ]
 
 
 def why_no_forecast(setup: Setup, points: Sequence[Point], size: int) -> str | None:
@@ -57,13 +69,20 @@ def why_no_forecast(setup: Setup, points: Sequence[Point], size: int) -> str | N
     return None
 
 
+def with_cliff(loss: Loss, setup: Setup, size: int, cliff: float = CLIFF) -> Loss:
+    """Allow for a fall that no smaller size shows. It comes once, so not for each doubling."""
+    share = _SMALL_JOBS_SHARE + (1 - _SMALL_JOBS_SHARE) * curve.largeness(setup, size)
+    return loss._replace(most=max(loss.most, share * cliff))
+
+
 def from_loss(last: Point, size: int, loss: Loss, per_node: int | None, basis: Basis) -> Forecast:
-    """Continue from the largest measured point, whose own noise widens the band."""
+    """Continue from the largest measured point, whose own intervals widen the band."""
     ideal = last.speedup * size / last.size
-    noise = 1.96 * math.sqrt(last.cost.log_variance)
+    intervals = filter(None, (last.speedup_ci, interval(1, last.cost)))
+    noise = max((math.log(high / low) / 2 for low, high in intervals), default=0)
     most = loss.expected + math.hypot(loss.most - loss.expected, noise)
-    least = loss.expected - math.hypot(loss.expected - loss.least, noise)
-    least = min(loss.expected, max(least, -math.hypot(0.04, noise)))  # Hardly better than ideal.
+    least = min(loss.expected, max(loss.least, -_OVER_IDEAL))
+    least = loss.expected - math.hypot(loss.expected - least, noise)
     speedup, low, high = (ideal / math.exp(min(x, 100)) for x in (loss.expected, most, least))
     leaves = per_node is not None and last.size <= per_node < size
     return Forecast(size, speedup, low, high, leaves, basis)

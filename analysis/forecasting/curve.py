@@ -36,6 +36,9 @@ _SATURATED = 0.4
 """A loss per doubling at which more devices hardly add anything."""
 _STEEP = 0.03
 """A loss per doubling that is too large to be noise."""
+_DRIFT = 0.005
+"""The loss a doubling that no measured size shows yet."""
+_SMALL_GPUS, _LARGE_GPUS = 16, 128
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,10 @@ class Calibration:
 
     weak_share: float = 0.5
     """In weak scaling losses level off: this share of the trend goes on."""
-    drift: float = 0.005
-    """The loss a doubling that no measured size shows yet."""
+    least_loss: float = 0.02
+    """The least that a large job is expected to lose in a doubling."""
+    irregularity: float = 1.5
+    """The band's low end allows a doubling to lose this many times the series' irregularity."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +58,12 @@ class Trend:
     """What the measured sizes say of the cost's growth up to a larger one."""
 
     doublings: float
+    largeness: float
     fitted: float
     disagreement: float
     """The standard deviation among the fits."""
+    irregularity: float
+    """How much the loss a doubling has changed from one measured size to the next."""
     last_slope: float
     """If each doubling goes on losing what the last one did."""
     last_serial: float
@@ -69,14 +77,22 @@ class Trend:
         level = constants.weak_share * min(self.fitted, self.last_slope)
         steep = max(self.fitted, (self.fitted + self.last_serial) / 2)
         growth = self.levels_off * level + (1 - self.levels_off) * steep
-        worse = math.hypot(0.06 * self.doublings + 0.9 * growth, self.disagreement)
+        erratic = constants.irregularity * self.irregularity * math.sqrt(self.doublings)
+        worse = math.hypot(0.06 * self.doublings + 0.9 * growth, self.disagreement, erratic)
         worse = max(worse, max(self.fitted, self.last_slope) - growth + 0.02 * self.doublings)
-        better = math.hypot(0.035 * self.doublings + 0.7 * growth, self.disagreement)
-        growth += constants.drift * self.doublings
+        better = math.hypot(0.035 * self.doublings + 0.8 * growth, self.disagreement, erratic / 5)
+        growth += _DRIFT * self.doublings
+        growth = max(growth, constants.least_loss * self.largeness * self.doublings)
         node = _NODE_LOSS * self.leaves
         return Loss(
             growth + node, growth - better, growth + worse + (_NODE_LOSS_MOST if self.leaves else 0)
         )
+
+
+def largeness(setup: Setup, size: int) -> float:
+    """From 0 for a job on a few nodes to 1 for one that meets many switches and slow nodes."""
+    gpus = size * min(_USUAL_NODES) if setup.unit == "nodes" else size
+    return min(1, max(0, math.log(gpus / _SMALL_GPUS) / math.log(_LARGE_GPUS / _SMALL_GPUS)))
 
 
 def chance_of_leaving(setup: Setup, per_node: int | None, last: int, size: int) -> float:
@@ -112,8 +128,10 @@ def trends(
         found.append(
             Trend(
                 doublings=doublings,
+                largeness=largeness(setup, size),
                 fitted=float(growth),
                 disagreement=math.sqrt(variance),
+                irregularity=_irregularity(points),
                 last_slope=max(0, _slope(before, last)) * doublings,
                 last_serial=math.log1p(serial * (size - last.size)),
                 levels_off=0 if not leaves and _steepens(setup, points, per_node) else weak,
@@ -125,6 +143,16 @@ def trends(
 
 def _slope(smaller: Point, larger: Point) -> float:
     return math.log(smaller.efficiency / larger.efficiency) / math.log2(larger.size / smaller.size)
+
+
+def _irregularity(points: Sequence[Point]) -> float:
+    """The root mean square of the changes in slope, over the last four sizes."""
+    slopes = []
+    for smaller, larger in pairwise(points[-4:]):
+        # Less than a doubling counts as one, or the noise between close sizes would be magnified.
+        doublings = max(1, math.log2(larger.size / smaller.size))
+        slopes.append(math.log(smaller.efficiency / larger.efficiency) / doublings)
+    return math.sqrt(np.mean(np.diff(slopes) ** 2))
 
 
 def _steepens(setup: Setup, points: Sequence[Point], per_node: int | None) -> bool:

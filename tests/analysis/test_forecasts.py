@@ -99,6 +99,32 @@ def test_the_last_published_point_is_forecast_from_the_rest(tables, most, tmp_pa
     assert max(errors) < 0.26
 
 
+def test_the_low_end_falls_with_the_size_even_for_a_smooth_series():
+    lows = []
+    for first in (1, 4, 16):
+        efficiencies = {first: 1, 2 * first: 0.99, 4 * first: 0.98}
+        series = series_of({n: n * each for n, each in efficiencies.items()}, per_node=1)
+        lows.append(speed_at(series, 8 * first).efficiency_range[0])
+        assert speed_at(series, 8 * first).efficiency > 0.95
+    assert lows[0] > lows[1] > lows[2] == pytest.approx(0.7, abs=0.01)
+
+
+@pytest.mark.parametrize("efficiencies", [(1, 0.4, 0.43), (1, 0.6, 0.95, 0.6)])
+def test_an_erratic_series_has_a_far_wider_band(efficiencies):
+    throughputs = {8 * 2**n: 2**n * each for n, each in enumerate(efficiencies)}
+    ahead = series_of(throughputs, per_node=8).forecast[0]
+    assert ahead.speedup / ahead.low > 2.5
+
+
+@pytest.mark.parametrize("noisy", [1, 4])
+def test_the_band_is_no_narrower_than_the_measurement_that_it_starts_from(noisy):
+    throughputs = {n: [9.9 * n, 10.1 * n] for n in (1, 2, 4)} | {noisy: [9 * noisy, 11 * noisy]}
+    series = series_of(throughputs, per_node=8)
+    last, ahead = series.points[-1], series.forecast[0]
+    assert ahead.low / ahead.speedup <= last.speedup_ci[0] / last.speedup
+    assert ahead.high / ahead.speedup >= last.speedup_ci[1] / last.speedup
+
+
 def test_sizes_can_be_named(tmp_path):
     path = REFERENCE[-1].write(tmp_path)
     analysis = analyze(path, scaling="weak", forecast=[256, 16, 48])
