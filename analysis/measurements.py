@@ -121,6 +121,8 @@ class Repeat:
     environment: Traits = ()
     """Software versions and hardware."""
     parallel: str | None = None
+    layout: tuple[tuple[str, int | None], ...] = ()
+    """The degrees of parallelism that the run saw, by name."""
     exchanges: tuple[Exchange, ...] = ()
     job_id: str | None = None
     finished: str | None = None

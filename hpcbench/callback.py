@@ -167,7 +167,7 @@ class BenchmarkCallback(TrainerCallback):
             self._measurement.mark("wait")
             if self._loader_pass:
                 samples = self._loader_pass.samples_in(batch, self._micro_batch)
-                self._measurement.counter.fetched.append(samples)
+                self._measurement.counter.fetched(samples, batch)
             yield batch
         self._measurement.mark("wait")
 
@@ -181,7 +181,8 @@ class BenchmarkCallback(TrainerCallback):
         return self._idle_since - since
 
     def _before_forward(self, model: object, inputs: Any, batch: dict[str, Any]) -> None:
-        if not self._in_step:
+        # A call without gradients, such as a rollout's, is part of the step but trains on nothing.
+        if not (self._in_step and torch.is_grad_enabled()):
             return
         self._measurement.counter.forward(self._model, inputs, batch, repeated=False)
         if not self._awaits_batch:

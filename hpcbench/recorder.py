@@ -49,6 +49,7 @@ class Recorder:
         self._measurement = Measurement()
         if self._flops_per_sample is not None:
             self._measurement.notes.flops_per_sample = float(self._flops_per_sample)
+            self._measurement.notes.flops_are_given = True
         if self._model is not None:
             self._measurement.watch(self._model)
             self._measurement.counter.use_model(self._model)

@@ -26,7 +26,7 @@ from hpcbench.slurm.limits import with_live_billing
 from hpcbench.slurm.planning import changed_job
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand, strong_batch
-from hpcbench.spec.layout import Layout
+from hpcbench.spec.layout import Layout, replicas_by_size
 from hpcbench.spec.loading import as_spec
 from hpcbench.spec.validation import changed
 from hpcbench.store.folder import Campaign
@@ -144,9 +144,10 @@ def _point(spec: Spec, gpus: int | None, existing: Campaign | None, *, local: bo
 
     A search that has begun keeps its point for as long as the grid holds it.
     """
-    one_node = [size for size in spec.grid.gpus if local or size <= spec.slurm.gpus_per_node]
-    size, cores = max(one_node, default=min(spec.grid.gpus)), max(spec.grid.cpus_per_gpu)
-    if existing and existing.runs[0].gpus in spec.grid.gpus:
+    sizes = list(_replicas(spec))
+    one_node = [size for size in sizes if local or size <= spec.slurm.gpus_per_node]
+    size, cores = max(one_node, default=min(sizes)), max(spec.grid.cpus_per_gpu)
+    if existing and existing.runs[0].gpus in sizes:
         size = existing.runs[0].gpus
     if existing and existing.runs[0].cpus_per_gpu in spec.grid.cpus_per_gpu:
         cores = existing.runs[0].cpus_per_gpu
@@ -174,7 +175,12 @@ def _left_out(spec: Spec) -> Iterator[Finding]:
 def _kept_batch(spec: Spec) -> int | None:
     """The global batch, if the spec fixes it."""
     is_fixed = spec.batch.global_ or "strong" in spec.grid.scaling
-    return strong_batch(spec.batch, spec.grid.gpus) if is_fixed else None
+    return strong_batch(spec.batch, tuple(_replicas(spec).values())) if is_fixed else None
+
+
+def _replicas(spec: Spec) -> dict[int, int]:
+    """At each of the grid's sizes that the spec's own layout fits."""
+    return replicas_by_size(spec.workload.ranks_per_replica, spec.workload.vars, spec.grid.gpus)
 
 
 def _search_space(point: Spec, job: Job, planner: Planner) -> SearchSpace:
@@ -192,6 +198,8 @@ def _search_space(point: Spec, job: Job, planner: Planner) -> SearchSpace:
             raise SettingError(f"tune.{key}", "is always searched; leave it out")
         if key not in known:
             raise SettingError(f"tune.{key}", f"cannot be tuned; {suggest(key, known)}")
+        if f"{{{key.removeprefix('workload.vars.')}}}" in str(workload.ranks_per_replica):
+            raise SettingError(f"tune.{key}", "changes the layout; compare layouts with grid.vary")
         written[key], options[key] = own[key], []
         for value in values:
             option = changed(point, {key: value}, {key: point._places.get(f"tune.{key}", "tune")})

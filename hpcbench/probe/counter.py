@@ -1,58 +1,109 @@
 """The one counter of a step's samples, tokens and FLOPs.
 
 The hooks, the Trainer callback and the Recorder feed it a loop's events: batches, calls of the
-model, backward passes and the step's end.
+model and their outputs, backward passes and the step's end.
 
-The model's input is preferred, because it belongs to the step even if the loop fetches ahead. Where
-the two disagree, as with two views of an image or a GAN, the DataLoader's samples count.
+A step trained on the inputs of those calls that its weights' gradients flowed back through. The
+rows of those inputs are its samples. Where they are the DataLoader's batch in another form, as with
+two views of an image, a batch of graphs or a GAN, the DataLoader's items count instead.
 """
 
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from hpcbench.probe.facts import Notes
-from hpcbench.probe.flops.step_flops import RunFlops, StepWork
-from hpcbench.probe.sensors.batches import count_tokens, main_input, named_tensors
+from hpcbench.probe.flops.step_flops import RunFlops
+from hpcbench.probe.sensors import loaders
+from hpcbench.probe.sensors.batches import (
+    count_tokens,
+    main_input,
+    named_tensors,
+    output_tensors,
+    shapes_in,
+)
 from hpcbench.probe.sensors.model_search import sequence_first_layer, unwrapped
+from hpcbench.probe.stopping import MIN_WARMUP
+from hpcbench.probe.work_facts import Counts, Placement
 
 _USE_RECORDER = "use the Recorder, with step(samples=..., tokens=...)"
 
 
-@dataclass
-class ForwardPass:
-    """The model's inputs between two backward passes."""
+class Call:
+    """One call of a module with gradients on."""
 
-    callee: object
-    """The first module that was called. Only its inputs are counted."""
-    shape: Sequence[int] = ()
-    rows: int = 0
-    """Of its first call."""
-    all_rows: int = 0
-    elements: int = 0
     tokens: Any = None
+    is_watched = False
+    """Whether its output tells when a gradient arrives. If not, the next pass is taken to."""
+    reached_by = 0
+    """The number of the first backward pass that went through it to weights."""
+    gradient_passes = 0
+    """Calls of `torch.autograd.grad` that followed it."""
+    products_before = 0
+    """In the step whose FLOPs are counted."""
+
+    def __init__(self, callee: object, arrivals: list[Call], next_backward: int) -> None:
+        self.callee, self.next_backward, self._arrivals = callee, next_backward, arrivals
+        self.shapes: tuple[Sequence[int], ...] = ()
+        self.shape: Sequence[int] = ()
+        """Of its main input."""
+        self.rows = self.elements = 0
+        self.on_activation = False
+        """Whether its main input needs a gradient, as the output of an earlier layer does."""
+
+    @property
+    def trained_in(self) -> int:
+        """The number of its backward pass, or 0."""
+        return self.reached_by if self.is_watched else self.next_backward
+
+    def watch(self, tensors: Sequence[torch.Tensor]) -> None:
+        # The graph holds the call, and not the other way round, so no activation is kept alive.
+        for tensor in tensors:
+            if (node := tensor.grad_fn) is not None:
+                node.register_prehook(self._arrive)
+
+    def _arrive(self, gradients: object) -> None:
+        self._arrivals.append(self)
+
+
+Pass = list[Call]
+"""The calls that one backward pass trained on, of the module that takes the batch."""
+
+
+class _Batch(NamedTuple):
+    """One from the loader, in a step that decides what a sample is."""
+
+    shapes: list[Sequence[int]] | None
+    is_repeat: bool
 
 
 class StepCounter:
     """Adds up one step after another."""
 
-    def __init__(self, expected: int, flops_step: int) -> None:
+    def __init__(self, expected: int, flops_step: int, counts: Counts, place: Placement) -> None:
         self.flops = RunFlops(flops_step)
+        self.counts, self.placement = counts, place
+        self.calls: list[Call] = []
+        """Those of the step in progress."""
+        self.open: Call | None = None
+        """The last call since a backward pass."""
+        self.batch_dimension = 0
         self._expected = expected
         """The spec's samples in a step on one rank."""
-        self.fetched: list[int | None] = []
-        self.passes: list[ForwardPass] = []
-        self.open: ForwardPass | None = None
-        self.batch_dimension = 0
+        self._fetched: list[int] = []
+        self._batches: list[_Batch] = []
+        self._last_digest = b""
+        self._backwards = 0
+        self._arrivals: list[Call] = []
         self._steps_without_count = 0
         self._sample_is = self._token_is = ""
-        self._other_passes: list[ForwardPass] = []
+        self._other_calls: list[Call] = []
         self._source = "model"
         self._last_fetch = (0, 0)
         """The samples and input elements of the last step that fetched any."""
@@ -80,38 +131,53 @@ class StepCounter:
 
         handle = layer.register_forward_pre_hook(compare)
 
-    def forward(self, callee: Any, args: Any, kwargs: Any, *, repeated: bool) -> None:
-        """A call that trains. It is `repeated` if an optimizer evaluates the same batch again."""
-        if self.open is None:
-            self.open = ForwardPass(callee)
-            if not repeated:
-                self.passes.append(self.open)
-        counted = self.open
-        if callee is not counted.callee and len(counted.shape) > 1:
+    def fetched(self, samples: int | None, batch: Any) -> None:
+        """A batch of training data, with this many of the dataset's items if that is known."""
+        if not samples:
             return
+        self._fetched.append(samples)
+        if len(self.counts.given) < MIN_WARMUP and batch is not None:
+            digest = loaders.digest(batch, b"")
+            self._batches.append(_Batch(shapes_in(batch), digest == self._last_digest != b""))
+            self._last_digest = digest
+
+    def forward(self, callee: Any, args: Any, kwargs: Any, *, repeated: bool) -> Call | None:
+        """A call that may train. It is `repeated` if an optimizer evaluates a batch again.
+
+        Returns None for one that only goes on with the output of another.
+        """
+        last = self.open
+        is_other_part = last is not None and callee is not last.callee and len(last.shape) > 1
+        if is_other_part and args and getattr(args[0], "grad_fn", None) is not None:
+            return None
+        call = self.open = Call(callee, self._arrivals, self._backwards + 1)
+        if not repeated:
+            self.calls.append(call)
+        if flops := self.flops.counting:
+            call.products_before = flops.so_far
         tensors = self._inputs(callee, args, kwargs)
         if not tensors:
-            return
-        by_name, main = dict(tensors), main_input(tensors)
-        if len(counted.shape) < min(2, main.ndim):
-            # Whatever came first was not the batch, but positions to embed or the like.
-            counted.callee, counted.shape, counted.all_rows, counted.elements = callee, (), 0, 0
-        elif callee is not counted.callee:
-            return
-        rows = main.size(min(self.batch_dimension, main.ndim - 1))
-        if not counted.shape:
-            counted.shape, counted.rows = main.size() if not main.is_nested else (rows,), rows
-        counted.all_rows += rows
-        counted.elements += main.numel()
-        flops = self.flops.counting
+            return call
+        main = main_input(tensors)
+        call.rows = main.size(min(self.batch_dimension, main.ndim - 1))
+        call.shape = (call.rows,) if main.is_nested else main.shape
+        call.shapes = tuple([tensor.shape for _, tensor in tensors if not tensor.is_nested])
+        call.elements, call.on_activation = main.numel(), main.requires_grad
         if flops and flops.on_copy and isinstance(callee, torch.nn.Module):
-            flops.keep_call(callee, args, kwargs, main.numel())
-        tokens, token_is = count_tokens(
-            main, by_name, self._embedding, has_decoder=self._has_decoder
+            flops.keep_call(callee, args, kwargs, call.elements)
+        if self.placement.input_checksum is None:
+            self.placement.input_checksum = loaders.digest(main, b"").hex()[:16]
+        call.tokens, token_is = count_tokens(
+            main, dict(tensors), self._embedding, has_decoder=self._has_decoder
         )
-        if tokens is not None:
-            self._token_is = token_is
-            counted.tokens = tokens if counted.tokens is None else counted.tokens + tokens
+        self._token_is = token_is or self._token_is
+        return call
+
+    def returned(self, call: Call, output: Any) -> None:
+        """Watch for the gradient of a call's output, unless the call has had its backward pass."""
+        if call.next_backward > self._backwards and (tensors := output_tensors(output)):
+            call.is_watched = True
+            call.watch(tensors)
 
     def whole_batch(self, model: Any, batch: Any) -> None:
         """A micro-batch as the loader gave it, where the model's calls are not seen."""
@@ -121,31 +187,75 @@ class StepCounter:
     def backward(self) -> None:
         """A backward pass begins, so the model's next call has another micro-batch."""
         self.open = None
+        self._backwards += 1
         self.flops.backwards += 1
 
+    def gradient(self) -> None:
+        """`torch.autograd.grad` begins. The batch may go on being used."""
+        self.flops.backwards += 1
+        if self.open:
+            self.open.gradient_passes += 1
+
+    def gradients_done(self, gradients: Any, *, of_weights: bool) -> None:
+        """Either has ended. A gradient that is no weight's, such as a force, is one more output."""
+        if of_weights and gradients:
+            self._backwards += 1
+        for call in self._arrivals:
+            if not of_weights:
+                call.watch(output_tensors(gradients))
+            elif not call.reached_by:
+                call.reached_by = self._backwards
+        self._arrivals.clear()
+
     def other_update(self) -> None:
-        """The passes so far trained another optimizer's weights, usually on the same samples."""
-        self._other_passes, self.passes, self.open = self.passes or self._other_passes, [], None
+        """The calls so far trained another optimizer's weights, usually on the same samples."""
+        self._other_calls, self.calls, self.open = self.calls or self._other_calls, [], None
+
+    def untrained_calls(self) -> list[Call]:
+        """Those of this step that no weight's gradient has come through, if it has through any."""
+        untrained = [call for call in self.calls if not call.trained_in]
+        return untrained if len(untrained) < len(self.calls) else []
+
+    def leave_out(self, validation: set[Any]) -> None:
+        """Take the work of these calls out of the step's."""
+        flops = self.flops.counting
+        for call, following in zip(self.calls, [*self.calls[1:], None]):
+            if call in validation:
+                self.flops.backwards -= call.gradient_passes
+                if flops:
+                    end = following.products_before if following else None
+                    flops.leave_out(call.products_before, end)
 
     def end_step(self, *, decide: bool) -> tuple[int | None, Any]:
         """The step's samples and tokens. `decide` chooses what a sample is."""
-        passes = self.passes or self._other_passes
+        passes = _passes(self.calls or self._other_calls)
         if decide:
             self._decide(passes)
-        tokens, elements = None, 0
-        for counted in passes:
-            elements += counted.elements
-            if counted.tokens is not None:
-                tokens = counted.tokens if tokens is None else tokens + counted.tokens
-        samples = self._from_loader(elements) if self._source == "loader" else self._rows(passes)
+        tokens, elements, shapes = None, 0, []
+        for calls in passes:
+            for call in calls:
+                elements += call.elements
+                shapes.append(call.shapes)
+                if call.tokens is not None:
+                    tokens = call.tokens if tokens is None else tokens + call.tokens
+        given = sum(self._fetched)
+        from_loader = self._source == "loader"
+        samples = self._from_loader(given, elements) if from_loader else self._rows(passes)
         self._steps_without_count += samples is None and not decide
-        self.fetched, self.passes, self._other_passes, self.open = [], [], [], None
-        self.flops.end_step(StepWork(samples or 0, elements, len(passes)))
+        self.counts.given.append(given)
+        self._fetched, self.calls, self._other_calls, self.open = [], [], [], None
+        self.flops.end_step(samples or 0, elements, len(passes), shapes)
         return samples, tokens
 
     @property
     def knows_samples(self) -> bool:
         return self._source != "nothing"
+
+    @property
+    def reuses_batches(self) -> bool:
+        """Whether several steps train on one batch, or on what was made of it."""
+        given = self.counts.given
+        return self.counts.trains_on_part or (len(given) > 1 and not given[-1])
 
     def describe(self, notes: Notes) -> None:
         """Say what was taken as a sample and a token, or why a count is missing."""
@@ -162,26 +272,36 @@ class StepCounter:
             no_ids = "the model's input holds no token ids"
             notes.unknown["tokens_per_s"] = f"{no_ids}; if it has tokens, {_USE_RECORDER}"
 
-    def _from_loader(self, elements: int) -> int | None:
-        if samples := sum(size or 0 for size in self.fetched):
-            self._last_fetch = samples, elements
-            return samples
+    def _from_loader(self, given: int, elements: int) -> int | None:
+        if given:
+            self._last_fetch = given, elements
+            return given
         # `itertools.cycle` replays batches, and an input of the same size holds the same samples.
         samples, then = self._last_fetch
         return samples if elements == then and samples else None
 
-    def _rows(self, passes: list[ForwardPass]) -> int | None:
+    def _rows(self, passes: list[Pass]) -> int | None:
         if self._source == "nothing" or not passes:
             return None
-        return sum(one.all_rows if self._source == "every call" else one.rows for one in passes)
+        if self._source == "every call":
+            return sum(call.rows for calls in passes for call in calls)
+        return sum([calls[0].rows for calls in passes])
 
-    def _decide(self, passes: list[ForwardPass]) -> None:
-        first, every = sum(p.rows for p in passes), sum(p.all_rows for p in passes)
-        fetched = [size for size in self.fetched if size]
+    def _decide(self, passes: list[Pass]) -> None:
+        first = sum(calls[0].rows for calls in passes)
+        every = sum(call.rows for calls in passes for call in calls)
+        fetched, batches, self._batches = self._fetched, self._batches, []
+        self.placement.receives = bool(passes) and passes[0][0].on_activation
         # More batches than passes were fetched ahead, unless another optimizer trained on them.
-        enough = len(passes) <= len(fetched) and not self._other_passes
-        matches = enough and all(p.rows in fetched for p in passes)
-        if fetched and not (first and first == every and (matches or first == sum(fetched))):
+        enough = len(passes) <= len(fetched) and not self._other_calls
+        matches = enough and all(calls[0].rows in fetched for calls in passes)
+        is_batch = matches or first == sum(fetched)
+        self.counts.trains_on_part = bool(
+            0 < first == every < sum(fetched)
+            and not (is_batch or self._other_calls)
+            and all(_is_part(calls[0], min(fetched), batches) for calls in passes)
+        )
+        if fetched and not (first and first == every and (is_batch or self.counts.trains_on_part)):
             self._source = "loader"
             self._sample_is = f"an item of the DataLoader's dataset; {sum(fetched):,} in a step"
         elif not first:
@@ -198,12 +318,14 @@ class StepCounter:
             along = "second" if self.batch_dimension else "first"
             self._sample_is = (
                 f"an entry in the {along} dimension of the model's input, of shape "
-                f"{list(passes[0].shape)}; {self._rows(passes):,} in a step"
+                f"{list(passes[0][0].shape)}; {self._rows(passes):,} in a step"
             )
 
     def _inputs(self, callee: Any, args: Any, kwargs: Any) -> list[tuple[str, torch.Tensor]]:
+        if len(args) == 1 and not kwargs:
+            return named_tensors(args[0], depth=1)
         if len(args) < 2 or not isinstance(callee, torch.nn.Module):
-            return named_tensors(args) + named_tensors(kwargs) if kwargs else named_tensors(args)
+            return named_tensors(args) + named_tensors(kwargs)
         # Only the signature tells which positional argument is a mask.
         module = unwrapped(callee)
         if (names := self._argument_names.get(type(module))) is None:
@@ -212,3 +334,43 @@ class StepCounter:
                 names += list(inspect.signature(type(module).forward).parameters)[1:]
         named = dict(zip([*names, *map(str, range(len(args)))], args))
         return named_tensors(named | kwargs)
+
+
+def _passes(calls: list[Call]) -> list[Pass]:
+    """The calls that were trained on, by backward pass, less those of the model's later parts."""
+    if len(calls) == 1:
+        return [calls]
+    # A loss may come from something other than a module's output, such as a hook on a layer.
+    any_reached = any(call.trained_in for call in calls)
+    by_backward: dict[int, Pass] = {}
+    for call in calls:
+        if number := call.trained_in if any_reached else call.next_backward:
+            by_backward.setdefault(number, []).append(call)
+    passes = []
+    for together in by_backward.values():
+        # What comes first may not be the batch, but positions to embed or the like.
+        head = max(together, key=lambda call: min(2, len(call.shape)))
+        same = [call for call in together[together.index(head) :] if call.callee is head.callee]
+        passes.append(same)
+    # A rank may hold several stages of a pipeline, each with its own backward passes.
+    takers = {id(each[0].callee) for each in passes if not each[0].on_activation}
+    return [each for each in passes if id(each[0].callee) in takers] or passes
+
+
+def _is_part(call: Call, items: int, batches: list[_Batch]) -> bool:
+    """Whether a call with fewer rows than its batch has items takes only some of those.
+
+    Or else it has them all, in a form whose first dimension is something else.
+    """
+    shapes = [shape for batch in batches for shape in batch.shapes or []]
+    is_reshaped = any(math.prod(shape) == call.elements for shape in shapes)
+    if not batches or items % call.rows or call.shape in shapes:
+        return False
+    if any(batch.is_repeat for batch in batches) and not is_reshaped:
+        return True
+    is_opaque = any(batch.shapes is None for batch in batches)
+    is_sliced = any(shape[1:] == call.shape[1:] for shape in shapes)
+    is_transposed = call.shape[1:2] == (items,) and not is_sliced
+    is_packed = call.rows == 1 or any(shape[0] != call.rows for shape in call.shapes)
+    is_list = len(call.shapes) >= items
+    return not (is_reshaped or is_opaque or is_transposed or is_packed or is_list)

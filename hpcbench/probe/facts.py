@@ -16,6 +16,7 @@ from hpcbench.probe.sensors.nvml import NvmlReading
 from hpcbench.probe.settings import FACTS
 from hpcbench.probe.stopping import MIN_WARMUP, warmup_of
 from hpcbench.probe.timeline import PAUSES, StepSeries
+from hpcbench.probe.work_facts import Counts, Placement
 
 
 class AllReduce(NamedTuple):
@@ -51,9 +52,11 @@ class Communication:
 
 @dataclass
 class Notes:
-    """Facts about the whole run, such as the model's. Rank 0's go into the result."""
+    """Facts about the whole run, such as the model's. Those of a first stage go into the result."""
 
     flops_per_sample: float | None = None
+    flops_are_given: bool = False
+    """Whether the script gave those, for the whole model."""
     parameters: int | None = None
     trainable_parameters: int | None = None
     samples_per_epoch: int | None = None
@@ -118,6 +121,8 @@ class RankReport:
     position: tuple[int, int] | None = None
     """The pass and the batch at which the checksum was taken; None after the last."""
     data_checksum: str | None = None
+    placement: Placement = field(default_factory=Placement)
+    counts: Counts = field(default_factory=Counts)
 
     startup_s: float | None = None
     compile_s: float | None = None

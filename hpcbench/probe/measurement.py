@@ -69,6 +69,7 @@ class Measurement:
         self._rank_sync = RankSync(settings.hang_timeout_s if settings else 0)
         self._inference = bool(settings and settings.inference)
         self._timeline = Timeline(keep_batches=self._inference)
+        self.relabel = self._timeline.relabel
         self._model: ModelProbe | None = None
         self._communication: CommunicationProbe | None = None
         self._checkpoint: CheckpointProbe | None = None
@@ -94,16 +95,21 @@ class Measurement:
         """For a caller that is not told a step's samples and tokens. It needs torch."""
         from hpcbench.probe.counter import StepCounter
 
-        settings = self.settings
+        settings, facts = self.settings, (self._report.counts, self._report.placement)
         if not settings:
-            return StepCounter(expected=0, flops_step=0)
+            return StepCounter(0, 0, *facts)
         warmup = settings.stop.warmup_steps
         flops_step = MIN_WARMUP if warmup == "auto" else min(warmup, MIN_WARMUP)
-        return StepCounter(settings.micro_batch * settings.grad_accum, flops_step)
+        return StepCounter(settings.micro_batch * settings.grad_accum, flops_step, *facts)
 
     @property
     def steps(self) -> int:
         return self._timeline.steps
+
+    @property
+    def laps_in_step(self) -> int:
+        """A place for `relabel`."""
+        return self._timeline.laps_in_step
 
     @property
     def has_window(self) -> bool:
@@ -149,12 +155,20 @@ class Measurement:
         self._report.saves[self._timeline.steps] = before_s + seconds, sizes
 
     def count_flops(self) -> None:
-        """Note the FLOPs of the counter's step, on the rank whose notes go into the result."""
-        if self.settings and self.rank == 0:
-            with self.computing("counting FLOPs"):
-                self.notes.flops_per_sample, reason = self.counter.flops.per_sample()
-            if reason:
-                self.notes.unknown["flops_per_sample"] = reason
+        """Note this rank's FLOPs. A copy of the model, which takes long, is run on rank 0 only."""
+        flops, report = self.counter.flops, self._report
+        if not self.settings or (flops.on_copy and (self.rank or report.placement.groups)):
+            return
+        with self.computing("counting FLOPs"):
+            per_step, reason = flops.per_step()
+        if per_step:
+            self.notes.flops_per_sample = flops.per_sample(per_step)
+            report.counts.flops_per_step = None if flops.on_copy else per_step
+            report.placement.products = flops.shares()
+            if self.notes.flops_per_sample is None:
+                reason = "the samples are not known; set workload.flops_per_sample"
+        if reason:
+            self.notes.unknown["flops_per_sample"] = reason
 
     def begin(self) -> None:
         """End the set-up, and start the first step."""
@@ -303,6 +317,10 @@ class Measurement:
             self._start_progress(self.settings)  # from now on, the program is timed by its steps
         if self.settings and self._device and self._device.kind == "cuda" and self._device.uuid:
             self._monitor = Monitor(self._device.uuid)
+        if self.settings and self._rank_sync.size > 1:
+            from hpcbench.probe.sensors.placement import find_groups  # it loads torch
+
+            find_groups(self._model.model if self._model else None, self._report.placement)
         if self._batches:
             ahead = loaders.prefetched_by(self._loader)
             self._report.floor += math.ceil(ahead / self._batches)
@@ -362,6 +380,7 @@ class Measurement:
             self._memory.enter(None)
             if self._model:
                 report.weights_checksum, report.weights_finite = self._model.weights()
+                report.placement.weights = self._model.weight_parts()
 
     def _extra_steps(self, decision: StopDecision) -> Generator[None, None, None]:
         """The steps after the window. Each `yield` lets the script run one more step."""

@@ -114,6 +114,16 @@ class Timeline:
         if lap == "forward" and self._launched is None:
             self._launched = self._clock.host_now()
 
+    @property
+    def laps_in_step(self) -> int:
+        return len(self._marks)
+
+    def relabel(self, start: int, end: int | None, lap: Pause) -> None:
+        """Some of this step's laps have proved to be a pause."""
+        for number, (old, moment) in enumerate(self._marks[start:end], start):
+            if old not in _IN_NO_STEP:
+                self._marks[number] = lap, moment
+
     def close_step(self, samples: Any, tokens: Any, loss: Any, skipped: Any) -> None:
         keep = self._clock.keep
         values = [keep(samples), keep(tokens), keep(loss), keep(skipped)]

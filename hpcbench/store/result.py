@@ -92,6 +92,10 @@ class Observed(Record):
     """On several nodes: what carried the ranks' traffic."""
     parallel: str | None = None
     """ddp, fsdp or hsdp, by the model's wrapper."""
+    layout: dict[str, int | None] | None = None
+    """The degrees dp_replicate, dp_shard, tp, pp and cp; None for one that cannot be told apart."""
+    replicas: int | None = None
+    """The number of ranks that get different data."""
     global_batch: float | None = None
     """The samples in a timed step, over all ranks."""
     cores_per_gpu: float | None = None

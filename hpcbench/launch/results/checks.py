@@ -7,6 +7,8 @@ from itertools import chain
 
 from hpcbench.findings import Finding
 from hpcbench.launch.results.metrics import Figures, cores_of
+from hpcbench.launch.results.replicas import STATE_IT
+from hpcbench.launch.results.whole_counts import miscounts
 from hpcbench.probe.facts import RankReport
 from hpcbench.probe.sensors.nvml import usage
 from hpcbench.probe.step_statistics import drift, relative_error
@@ -37,7 +39,7 @@ def invalid(job: Job, figures: Figures) -> list[Finding]:
     found = _first_of_each(
         _not_as_asked(job, reports),
         _not_training(figures),
-        _not_one_job(reports),
+        figures.replicas.faults(),
         _not_warmed_up(figures),
     )
     return [replace(finding, severity="error") for finding in found]
@@ -98,20 +100,6 @@ def _not_training(figures: Figures) -> Found:
         yield Finding("no-steps", "no step had a sample", remedy)
 
 
-def _not_one_job(reports: Sequence[RankReport]) -> Found:
-    """Data-parallel ranks have equal weights, and different data."""
-    # With loaders of uneven length, ranks close their windows at different points of training.
-    for first, *others in _grouped(reports, lambda r: r.weights_checksum and (r.position,)):
-        for other in others:
-            if other.weights_checksum != first.weights_checksum:
-                pair = f"ranks {first.rank} and {other.rank}"
-                message = f"{pair} ended with different weights: they did not share gradients"
-                yield Finding("weights", message)
-    for pair, _ in _pairs(reports, lambda report: report.data_checksum):
-        remedy = "shard the data, as DistributedSampler does"
-        yield Finding("data", f"{pair} got the same batches", remedy)
-
-
 def _not_warmed_up(figures: Figures) -> Found:
     steps = min(report.end for report in figures.reports)
     if steps and not figures.warmed_up and figures.stopped_by != "invalid":
@@ -143,11 +131,17 @@ def _resources(job: Job, figures: Figures) -> Found:
 
 def _work(job: Job, figures: Figures) -> Found:
     """Whether the steps did the work that the spec describes."""
-    asked, found = job.run.global_batch, figures.global_batch()
+    counting = {report.rank for report in figures.replicas.counted}
+    yield from miscounts([each for each in figures.windows if each.report.rank in counting])
+    asked, found, replicas = job.run.global_batch, figures.usual_batch(), len(counting)
+    if job.run.scaling == "weak":
+        asked = asked // job.run.replicas * replicas
     stated = job.states_batch or job.run.scaling == "strong"
     if stated and found and found != asked and len(figures.reports) == job.run.gpus:
         message = f"a step had {counted(found, 'sample')}, not the spec's {asked:,}"
         remedy = "pass the script {micro_batch} and {grad_accum}, and count all of a step's batches"
+        if job.run.scaling == "strong" and replicas != job.run.replicas:
+            remedy = f"{STATE_IT} to {figures.replicas.size}"
         yield Finding("batch", message, remedy)
     mfu = figures.metrics.mfu or 0
     if mfu > 1:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from statistics import median
 
 from hpcbench.findings import Finding
+from hpcbench.launch.results.replicas import Replicas
+from hpcbench.launch.results.whole_counts import complete_notes, count_once, usual_samples
 from hpcbench.probe.facts import Notes, RankReport
 from hpcbench.probe.timeline import PAUSES
 from hpcbench.store.job import Job
@@ -13,21 +15,17 @@ _UNEVEN_PAUSE = 0.1
 """As a share of a step."""
 
 
-def correct(job: Job, reports: Sequence[RankReport], notes: Notes) -> None:
+def correct(job: Job, reports: Sequence[RankReport], replicas: Replicas, notes: Notes) -> None:
     """Change the reports in place, and say in the notes what a reader should know."""
+    complete_notes(job, replicas, notes)
     if not all(report.end for report in reports):
         return
     if len(reports) > 1 and not notes.independent_ranks:
         _leave_out_waits_for_pauses(reports)
         _distrust_steps_that_exchanged(reports)
+    count_once(replicas)
     if notes.script_counts:
-        _check_samples_against_batches(job, reports, notes)
-
-
-def usual_samples(report: RankReport) -> float | None:
-    """In one of this rank's steps. The median is not moved by an epoch's short last batch."""
-    counts = [count for count in report.series.samples[: report.end] if count is not None]
-    return median(counts) if counts else None
+        _check_samples_against_batches(job, replicas.counted, notes)
 
 
 def _leave_out_waits_for_pauses(reports: Sequence[RankReport]) -> None:

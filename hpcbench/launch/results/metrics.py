@@ -7,8 +7,9 @@ from itertools import cycle, zip_longest
 from operator import add
 from statistics import fmean, median, quantiles
 
-from hpcbench.launch.results.corrections import usual_samples
 from hpcbench.launch.results.peaks import peak_flops_per_s
+from hpcbench.launch.results.replicas import Replicas
+from hpcbench.launch.results.whole_counts import usual_samples
 from hpcbench.probe.facts import Notes, RankReport, RankWindow, total, usable_warmup
 from hpcbench.probe.sensors.nvml import usage
 from hpcbench.probe.step_statistics import relative_error
@@ -17,13 +18,21 @@ from hpcbench.spec.measure import Measure
 from hpcbench.store.result import Metrics, Observed, Rank, Steps, Straggler
 
 _STRAGGLER_SHARE = 0.05
+_SAME_BATCH = 0.03
 
 
 class Figures:
     """A run's figures, over the timed window of all ranks."""
 
-    def __init__(self, reports: Sequence[RankReport], measure: Measure, notes: Notes) -> None:
+    def __init__(
+        self,
+        reports: Sequence[RankReport],
+        measure: Measure,
+        notes: Notes,
+        replicas: Replicas | None = None,
+    ) -> None:
         self.reports, self.measure, self.notes = reports, measure, notes
+        self.replicas = replicas or Replicas(reports)
         self.warmup, self.warmed_up = usable_warmup(reports, measure.warmup_steps)
         self.stopped_by = max(reports, key=lambda report: report.end).stopped_by
         self.windows = [RankWindow(report, slice(self.warmup, report.end)) for report in reports]
@@ -45,6 +54,8 @@ class Figures:
             hosts=list(dict.fromkeys(report.host for report in reports)),
             ranks=[self._rank(window) for window in self.windows],
             parallel=self.notes.parallel,
+            layout=self.replicas.degrees(),
+            replicas=len(self.replicas.groups),
             global_batch=self.global_batch(),
             cores_per_gpu=cores / ranks or None,
             threads_per_core=cpus / cores if cores else None,
@@ -73,8 +84,16 @@ class Figures:
             data_checksum=report.data_checksum,
         )
 
-    def global_batch(self) -> float | None:
+    def usual_batch(self) -> float | None:
         return total(map(usual_samples, self.reports))
+
+    def global_batch(self) -> float | None:
+        """The usual one, unless that over the step time would not be the rate: then the mean."""
+        usual, samples = self.usual_batch(), self.metrics.samples
+        if not (usual and samples):
+            return usual
+        mean = samples / len(self.slowest.time_s)
+        return usual if math.isclose(usual, mean, rel_tol=_SAME_BATCH) else round(mean, 3)
 
     def left_out_s(self) -> dict[str, float]:
         """Each kind of pause up to the window's end, on the rank where it was longest."""

@@ -14,6 +14,7 @@ from hpcbench.launch.attempt import RunningAttempt
 from hpcbench.launch.results import corrections, result_builder
 from hpcbench.launch.results.metrics import Figures
 from hpcbench.launch.results.program_result import program_result
+from hpcbench.launch.results.replicas import Replicas
 from hpcbench.probe.facts import RankReport
 from hpcbench.probe.settings import FACTS, PROGRESS, STOPPED
 from hpcbench.store.attempt_files import Started, launch_warnings, node_ends, was_suspended
@@ -33,9 +34,10 @@ _LOST_STEPS = Finding(
 
 def record_steps(job: Job, folder: Path, reports: Sequence[RankReport], job_id: str | None) -> None:
     """Make the result of the ranks' reports, and sum it up at the end of the first node's log."""
-    notes = reports[0].notes
-    corrections.correct(job, reports, notes)
-    figures = Figures(reports, job.measure, notes)
+    replicas = Replicas.of(job, reports)
+    notes = replicas.counted[0].notes
+    corrections.correct(job, reports, replicas, notes)
+    figures = Figures(reports, job.measure, notes, replicas)
     result = _completed(result_builder.build(job, figures), job, folder, job_id)
     result.write(folder)
     shutil.rmtree(folder / FACTS, ignore_errors=True)

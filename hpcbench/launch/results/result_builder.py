@@ -125,7 +125,7 @@ def _unknown(figures: Figures, metrics: Metrics) -> dict[str, str]:
         reasons["mfu"] = (
             f"no known peak for {reports[0].device_name} in this precision; set measure.peak_tflops"
             if metrics.flops_per_s
-            else "the FLOPs were not counted; give the Recorder flops_per_sample"
+            else "the FLOPs were not counted; set workload.flops_per_sample"
         )
         if not reports[0].gpu_samples:
             reasons["energy_j"] = "NVML gave no reading of this GPU"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
 
@@ -10,6 +10,24 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hpcbench.probe.sensors.model_search import optimized_weights
+
+
+@dataclass
+class Recurrence:
+    """The latest run of consecutive steps in which something happened."""
+
+    first_step: int = 0
+    last_step: int = 0
+
+    def happens_in(self, step: int) -> bool:
+        """Note that it does. Returns whether it does in every step, as a teacher's call does.
+
+        A run may start with the second step: a GAN's first ends halfway through its loop's body.
+        """
+        if step > self.last_step + 1:
+            self.first_step = step
+        self.last_step = step
+        return self.first_step == 0 or step >= self.first_step + 2
 
 
 @dataclass(eq=False)
@@ -21,19 +39,7 @@ class Callee:
     optimized: bool = False
     """Whether an optimizer holds some of its weights."""
     trains_in_eval_mode: bool = False
-    first_step: int = 0
-    last_step: int = 0
-    """The latest run of consecutive steps in which it was called without gradients."""
-
-    def call_without_gradients(self, step: int) -> bool:
-        """Note the call. Returns whether every step makes one, as for a teacher.
-
-        A run may start with the second step: a GAN's first ends halfway through its loop's body.
-        """
-        if step > self.last_step + 1:
-            self.first_step = step
-        self.last_step = step
-        return self.first_step == 0 or step >= self.first_step + 2
+    without_gradients: Recurrence = field(default_factory=Recurrence)
 
 
 class Callees:

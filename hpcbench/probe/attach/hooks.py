@@ -24,6 +24,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hpcbench.probe.attach import libraries
@@ -54,7 +55,8 @@ class TorchHooks:
         self._settings, self._stop, self._no_step = settings, stop, no_step
         self._undo = ExitStack()
         self._thread: int | None = threading.get_ident()
-        self._ignoring = self._compiled = self._watching_class = self._may_validate = False
+        self._ignoring = self._watching_class = self._may_validate = False
+        self._compiled = self._may_compile = False
         self._inside = 0
         """Calls and fetches in progress. What they call in turn is not the script's doing."""
         self._in_backward = False
@@ -129,18 +131,22 @@ class TorchHooks:
                 compiled = compile_(model, *args, **kwargs)
                 if model is None:  # a decorator, which calls torch.compile again
                     return compiled
-                self._compiled = True
-                if self.loop:
-                    self.loop.compiled = True
-                if isinstance(compiled, (Module, type)):
-                    return compiled
                 owner = getattr(model, "__self__", None)
+                # Libraries compile functions as they are imported, and may never call them.
+                is_model = isinstance(compiled, (Module, type))
+                self._may_compile = True
+                self._compiled |= is_model or isinstance(owner, Module)
+                self._tell_of_compiling()
+                if is_model:
+                    return compiled
                 callee = owner if isinstance(owner, Module) else compiled
 
                 @wraps(compiled)
                 def call(*args: Any, **kwargs: Any) -> Any:
-                    if is_compiling() or self._inside:
+                    if is_compiling():
                         return compiled(*args, **kwargs)
+                    if not (self._compiled or self._in_update):
+                        return self._first_compiled_call(call, args, kwargs)
                     return self._call(callee, compiled, args, kwargs)
 
                 return call
@@ -157,6 +163,21 @@ class TorchHooks:
 
         self.patch(torch, "compile", wrap_compile)
         self.patch(Module, "eval", wrap_eval)
+
+    def _tell_of_compiling(self) -> None:
+        if self.loop:
+            self.loop.compiled, self.loop.may_compile = self._compiled, self._may_compile
+
+    def _first_compiled_call(self, call: Any, args: Any, kwargs: Any) -> Any:
+        self._compiled = True
+        self._tell_of_compiling()
+        flops = self.loop and self.loop.flops.counting
+        if not flops or flops.on_copy:
+            return call(*args, **kwargs)
+        # Under the FLOP counter, torch would leave the function uncompiled.
+        flops.give_up("a compiled function first ran in the step whose operators were counted")
+        with _disable_current_modes():
+            return call(*args, **kwargs)
 
     def _call(self, callee: Any, run: Any, args: Any, kwargs: Any, *, direct: bool = False) -> Any:
         loop = self._listener()
@@ -176,7 +197,7 @@ class TorchHooks:
                     output = run(*args, **kwargs)
             else:
                 output = run(*args, **kwargs)
-            loop.after_call()
+            loop.after_call(output)
             return output
         finally:
             self._inside -= 1
@@ -214,18 +235,18 @@ class TorchHooks:
                 if self._ignoring or self._in_backward or threading.get_ident() != self._thread:
                     return engine(*args, **kwargs)
                 loop = self.loop
-                if kwargs.get("accumulate_grad"):
+                if kwargs.get("accumulate_grad", args[6:] and args[6]):
                     self._count_backward()
                     if loop and not self._ignoring:
-                        loop.before_backward()
+                        loop.before_backward(args[0] if args else kwargs.get("tensors", ()))
                         self._may_validate = False
                         self._watch_class(loop.searching)
                         if self._inside and (flops := loop.flops.counting):
                             flops.backward_within_call()
-                        return self._backward(loop, engine, args, kwargs)
+                        return self._backward(loop, engine, args, kwargs, accumulates=True)
                 elif loop and loop.training and not self._inside:
                     loop.before_gradient()
-                    return self._backward(loop, engine, args, kwargs)
+                    return self._backward(loop, engine, args, kwargs, accumulates=False)
                 return engine(*args, **kwargs)
 
             return never_compiled(watched_engine)
@@ -237,20 +258,27 @@ class TorchHooks:
         variable._execution_engine = type("WatchedEngine", (type(original),), members)()
         self._undo.callback(setattr, variable, "_execution_engine", original)
 
-    def _backward(self, loop: LoopWatcher, engine: Any, args: Any, kwargs: Any) -> Any:
+    def _backward(
+        self, loop: LoopWatcher, engine: Any, args: Any, kwargs: Any, *, accumulates: bool
+    ) -> Any:
+        # With `create_graph`, this pass is part of the forward pass of a later one.
+        creates_graph = args[3] if len(args) > 3 else kwargs.get("create_graph")
+        inputs = args[4] if len(args) > 4 else kwargs.get("inputs")
+        of_weights = accumulates and not inputs
+        if inputs and (accumulates or not creates_graph):
+            of_weights = any(isinstance(each, torch.nn.Parameter) for each in inputs)
         self._inside += 1
         self._in_backward = True
         try:
             if flops := loop.flops.counting:
-                # With `create_graph`, this pass is part of the forward pass of a later one.
-                with flops.counting(backward=not args[3]):
+                with flops.counting(backward=not creates_graph):
                     gradients = engine(*args, **kwargs)
             else:
                 gradients = engine(*args, **kwargs)
         finally:
             self._inside -= 1
             self._in_backward = False
-        loop.after_backward()
+        loop.after_backward(gradients, of_weights=of_weights)
         if self._updated is not None and not self._in_update:
             self._report_update(loop)  # the optimizers ran in the backward pass's hooks
         return gradients
@@ -269,7 +297,7 @@ class TorchHooks:
                 init(optimizer, *args, **kwargs)
                 if not self._ignoring and threading.get_ident() == self._thread:
                     self.loop = self.loop or self._new_loop()
-                    self.loop.compiled = self._compiled
+                    self._tell_of_compiling()
                     self.loop.optimizer_made(optimizer)
                     self._watch_class(self.loop.searching)
 

@@ -7,16 +7,18 @@ data only when the model is called on it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from hpcbench.errors import HpcbenchError
-from hpcbench.probe.attach.callees import Callee, Callees
+from hpcbench.probe.attach.callees import Callee, Callees, Recurrence
+from hpcbench.probe.attach.step_log import Fetch, StepLog
+from hpcbench.probe.counter import Call
 from hpcbench.probe.measurement import Measurement
-from hpcbench.probe.sensors import model_search
-from hpcbench.probe.sensors.batches import LoaderPass, named_tensors
+from hpcbench.probe.sensors import model_search, placement
+from hpcbench.probe.sensors.batches import LoaderPass, main_input, named_tensors
 from hpcbench.probe.settings import Settings
 from hpcbench.probe.stopping import MIN_WARMUP
 from hpcbench.probe.timeline import Lap
@@ -33,6 +35,9 @@ class LoopWatcher:
         self.searching = True
         """Whether it still needs to see every module that the script calls."""
         self.compiled = False
+        """Whether a model has been compiled, or a compiled function has run."""
+        self.may_compile = False
+        """Whether `torch.compile` has been called at all."""
         self.measurement = Measurement()
         self._stop, self._settings = stop, settings
         self._counter = self.measurement.counter
@@ -53,8 +58,15 @@ class LoopWatcher:
         """The ids of the datasets that were trained on. A script may make new loaders for them."""
         self._main_pass: LoaderPass | None = None
         self._validation_pass: LoaderPass | None = None
-        self._undecided: list[tuple[LoaderPass, int | None, Any]] = []
-        """Batches that the model has yet to show to be training data."""
+        self._undecided: list[Fetch] = []
+        """Batches that the model has yet to be called on."""
+        self._on_trial: list[Fetch] = []
+        """Batches that it was called on with gradients, none of which has reached a weight yet."""
+        self._log = StepLog()
+        self._untrained_calls = Recurrence(last_step=-1)
+        self._call: Call | None = None
+        self._messages: int | None = None
+        """This rank's count when a forward pass of the first steps began."""
 
     @property
     def training(self) -> bool:
@@ -87,8 +99,9 @@ class LoopWatcher:
         earlier = self._lap
         if earlier != "wait":
             self._enter("wait")
+        self._log.events.append((self.measurement.laps_in_step, loader_pass))
         # A new pass over the training data may be for the training set's accuracy.
-        return earlier if known and loader_pass.batches and not self.paused else None
+        return earlier if loader_pass.trains and not self.paused else None
 
     def after_fetch(self, loader_pass: LoaderPass, batch: Any, earlier: Lap | None) -> None:
         samples = loader_pass.samples_in(batch, self._settings.micro_batch)
@@ -96,8 +109,9 @@ class LoopWatcher:
             self.measurement.tick()
         elif earlier is None:
             # A script may go through much data before it trains, as when it skips to resume.
-            kept = batch if len(self._undecided) < _KEPT_BATCHES else None
-            self._undecided.append((loader_pass, samples, kept))
+            waiting = len(self._undecided) + len(self._on_trial)
+            kept = batch if waiting < _KEPT_BATCHES or loader_pass.batches == 1 else None
+            self._undecided.append(Fetch(loader_pass, samples, kept))
             self.measurement.tick()
         else:
             self._enter("other" if earlier == "wait" else earlier)
@@ -147,12 +161,17 @@ class LoopWatcher:
         self.pause("validation")
         return False
 
-    def after_call(self) -> None:
+    def after_call(self, output: Any) -> None:
+        if call := self._call:
+            self._call = None
+            self._counter.returned(call, output)
         if self._counter.open is not None or self._lap == "forward":
             self._lap = "forward"
             self._enter("other")
 
-    def before_backward(self) -> None:
+    def before_backward(self, roots: Any) -> None:
+        if self.searching:
+            self._note_traffic(roots)
         if self._doubtful_call:
             self._callees[self._doubtful_call[0]].trains_in_eval_mode = True
             self._lap = "forward"
@@ -160,17 +179,22 @@ class LoopWatcher:
         self._begin()
         self._resume()
         self._enter("backward")
+        self._log.events.append((self.measurement.laps_in_step, None))
         self._counter.backward()
         self._trained = True
 
     def before_gradient(self) -> None:
         """`torch.autograd.grad`, as for a penalty or an attack: the batch may go on being used."""
         self._enter("backward")
-        self.flops.backwards += 1
+        self._counter.gradient()
         if (flops := self.flops.counting) and flops.on_copy:
             flops.give_up("the script uses torch.compile and torch.autograd.grad")
 
-    def after_backward(self) -> None:
+    def after_backward(self, gradients: Any, *, of_weights: bool) -> None:
+        self._counter.gradients_done(gradients, of_weights=of_weights)
+        if of_weights and self._on_trial:
+            untrained = {call for call in self._counter.calls if not call.trained_in}
+            self._take_batches_on_trial(self._log.unused_passes(untrained))
         self.measurement.tick()
         if self._backwards_in_update is None:
             self._enter("other")
@@ -185,6 +209,7 @@ class LoopWatcher:
         if self._begun:
             self._resume()
             self._enter("optimizer")
+            self._log.events.append((self.measurement.laps_in_step, None))
 
     def after_update(self, optimizer: Any, skipped: Any) -> None:
         self._backwards_in_update = None
@@ -234,7 +259,7 @@ class LoopWatcher:
                 "no DataLoader was seen in the loop's thread; use the Recorder, with timed(batches)"
             )
         if len(self._training_data) > 1 or not self._counter.knows_samples:
-            notes.samples_per_epoch = None
+            self._counter.counts.epoch = None
         measurement.count_flops()
 
     def _begin(self) -> None:
@@ -242,20 +267,56 @@ class LoopWatcher:
             self._begun = True
             self.measurement.begin()
             self._lap = "other"
-            self.flops.begin_step(1, on_copy=self.compiled)
+            self.flops.begin_step(1, on_copy=self.may_compile)
 
     def _enter(self, lap: Lap) -> None:
         self.measurement.mark(self._lap)
         self._lap = lap
 
     def _resume(self) -> None:
-        """Training goes on, so the batches just fetched were its own."""
+        """Training goes on, so the batches just fetched may be its own."""
         self.paused, self._doubtful_call, self._validation_pass = False, None, None
         if self._undecided:
             undecided, self._undecided = self._undecided, []
-            for fetch in undecided:
-                self._training_data.add(id(fetch[0].loader.dataset))
+            self._on_trial += undecided
+            self._fresh_batch = True
+            main = self._main_pass
+            # Lightning never asks for the batch after the last.
+            if main and main.complete and undecided[-1].loader_pass is not main:
+                self._end_pass()
+
+    def _take_batches_on_trial(self, unused: Collection[LoaderPass]) -> None:
+        fetches, self._on_trial = self._on_trial, []
+        for fetch in fetches:
+            if fetch.loader_pass in unused:
+                self._on_trial.append(fetch)
+            else:
+                self._training_data.add(id(fetch.loader_pass.loader.dataset))
                 self._take_batch(*fetch)
+
+    def _leave_out_validation(self) -> None:
+        """Calls that did not train are validation, unless they are part of how steps train."""
+        untrained = set(self._counter.untrained_calls())
+        unused = self._log.unused_passes(untrained)
+        self._take_batches_on_trial(unused)
+        self._on_trial.clear()
+        validation: set[object] = {*unused, *(call for calls in unused.values() for call in calls)}
+        # An attack on the input comes in every step, and a GAN's generator trains in some.
+        trained = {id(call.callee) for call in self._counter.calls if call not in untrained}
+        others = {call for call in untrained - validation if id(call.callee) in trained}
+        if others and not self._untrained_calls.happens_in(self.steps):
+            validation |= others
+        if validation:
+            self._counter.leave_out(validation)
+            for start, end in self._log.spans(validation):
+                self.measurement.relabel(start, end, "validation")
+
+    def _note_traffic(self, roots: Any) -> None:
+        """What shows a model that the script splits among ranks by its own means."""
+        place = self._counter.placement
+        place.sends |= any(isinstance(root, torch.Tensor) and root.numel() > 1 for root in roots)
+        if self._messages is not None:
+            place.communicates = placement.messages_so_far() > self._messages
 
     def _trained_on(self, loader: Any) -> bool:
         return id(loader.dataset) in self._training_data
@@ -263,14 +324,11 @@ class LoopWatcher:
     def _take_batch(self, loader_pass: LoaderPass, samples: int | None, batch: Any) -> None:
         main = self._main_pass
         if main is not loader_pass and (main is None or main.complete):
-            if main is not None:  # Lightning never asks for the batch after the last
-                self._end_pass()
             self._main_pass = loader_pass
             self.measurement.watch_loader(loader_pass.loader)
-            epoch = loader_pass.samples_in_an_epoch(self._settings.ranks)
-            self.measurement.notes.samples_per_epoch = epoch
-        self._counter.fetched.append(samples)
-        self._fresh_batch = True
+            self._counter.counts.epoch = loader_pass.epoch
+        loader_pass.trains = self._fresh_batch = True
+        self._counter.fetched(samples, batch)
         self.measurement.saw(batch)
 
     def _end_pass(self) -> None:
@@ -281,24 +339,28 @@ class LoopWatcher:
 
     def _belongs_to_step(self, known: Callee, train_mode: bool) -> bool:
         """Whether a call without gradients is training, such as a teacher's, or else validation."""
-        every_step = known.call_without_gradients(self.steps)
+        every_step = known.without_gradients.happens_in(self.steps)
         if self.paused and not (every_step and self._undecided and not known.optimized):
             return False
         on_training_batch = self._fresh_batch and not self._undecided
         if on_training_batch or self._counter.open is not None:
-            return every_step or train_mode
+            # A rollout, whose output the next few steps train on, is part of the training.
+            return every_step or train_mode or self._counter.reuses_batches
         return every_step and (train_mode or not known.optimized)
 
     def _forward(self, callee: Any, args: Any, kwargs: Any) -> None:
         counter = self._counter
-        first = counter.open is None
-        if first or self.paused:
+        last = counter.open
+        first = last is None
+        if last is None or callee is last.callee or self.paused or self._undecided:
             self._resume()
             self._enter("forward")
         self._trained = True
         if self.searching:
             self._search(callee, args, kwargs, first=first)
-        counter.forward(callee, args, kwargs, repeated=bool(self._backwards_in_update))
+        self._call = counter.forward(callee, args, kwargs, repeated=bool(self._backwards_in_update))
+        if self._call:
+            self._log.events.append((self.measurement.laps_in_step, self._call))
         flops = self.flops.counting
         is_part = isinstance(callee, torch.nn.Module) and callee is not self._model
         if flops and flops.on_copy and is_part:
@@ -317,12 +379,23 @@ class LoopWatcher:
                 self._model = model
                 self._counter.use_model(model)
                 self.measurement.watch(model)
-        if first and not self._training_data and (callee is model or not is_module):
+                if placement.may_be_split(model):
+                    self.flops.may_be_split()
+        if first:
+            self._messages = placement.messages_so_far()
+        has_loader = self._training_data or self._on_trial
+        if first and not has_loader and (callee is model or not is_module):
             self.measurement.saw([tensor for _, tensor in named_tensors([args, kwargs])])
         if first and is_module and not self.steps and not self.compiled:
             self._counter.look_for_batch_dimension(callee, args, kwargs)
+            if (tensors := named_tensors([args, kwargs])) and not self._counter.calls:
+                own = main_input(tensors).shape
+                placement.watch_first_layer(callee, own, self._counter.placement)
 
     def _end_step(self) -> None:
+        if self._on_trial or len(self._counter.calls) > 1:
+            self._leave_out_validation()
+        self._log.events.clear()
         samples, tokens = self._counter.end_step(decide=self.searching)
         skipped, self._skipped = self._skipped, False
         self._trained = self._fresh_batch = False

@@ -33,6 +33,10 @@ class CommunicationProbe:
 
     def why_unavailable(self) -> str | None:
         """Why steps cannot be run without their exchange, if they cannot."""
+        if self._model.may_be_split and self._model.parallel():
+            return (
+                "the model's wrapper spans only some of the ranks, and others' traffic is not seen"
+            )
         if not self._model.parallel():
             return "the model is in no DDP or FSDP wrapper; give the Recorder the wrapped model"
         return next(filter(None, map(why_ddp_must_exchange, self._model.wrappers)), None)

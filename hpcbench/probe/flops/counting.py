@@ -13,9 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from hpcbench.probe.flops.fake_tensors import DEVICE_QUERY, ModelInputs, stand_in, to_host
+from hpcbench.probe.sensors.placement import sampled_values
 
 _MULTIPLIES = re.compile(r"attn|attention|encoder_layer|rnn|gemm|_mm$|matmul|\.(linear|conv\dd)$")
 """Operators whose work would be missed, if there is no formula for them."""
+_DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")
 _FUSED_ATTENTION = re.compile(r"aten\._scaled_dot_product_(flash|efficient|cudnn)_attention")
 
 
@@ -26,6 +28,16 @@ class Flops(NamedTuple):
     backward: int
 
 
+class Product(NamedTuple):
+    """One operator that had FLOPs."""
+
+    flops: int
+    sizes: frozenset[int]
+    """Of its operands' dimensions."""
+    place: tuple[Any, ...]
+    """Equal for the same operator in another micro-batch."""
+
+
 class FlopCounter(TorchDispatchMode):
     """Adds up torch's formulas for the operators that run under it, without recomputation.
 
@@ -33,17 +45,26 @@ class FlopCounter(TorchDispatchMode):
     their decompositions, and its module hooks make `torch.autograd.grad` raise.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, on_real_step: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._on_real_step = on_real_step
         self.in_backward = False
         """The caller sets it."""
         self.total = self.backward_total = 0
         self.missed = ""
         """An operator whose work could not be counted."""
+        self.products: list[Product] = []
+        self.in_call = 0
+        """The products so far in this call or backward pass. The caller resets it."""
+        self.operands: dict[tuple[Any, ...], list[torch.Tensor]] | None = None
+        """If it is set: by place, a few of the operands' values, to compare with other ranks'."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is DEVICE_QUERY and hasattr(args[0], "fake_device"):
             return args[0].fake_device
+        # A DTensor has the shape of all ranks' parts. Its operator comes back with this rank's.
+        if any(kind.__name__ in _DISTRIBUTED for kind in types):
+            return NotImplemented
         kwargs = kwargs or {}
         # The script's own function modes have seen this call, and must not see it again.
         with torch._C.DisableTorchFunction():
@@ -57,10 +78,26 @@ class FlopCounter(TorchDispatchMode):
             flops = None
         if flops is None:
             self.missed = str(func.overloadpacket)
-        else:
-            self.total += flops
-            self.backward_total += flops if self.in_backward else 0
+        elif flops and not self._is_planning(args):
+            self._add(flops, [each for each in args if isinstance(each, torch.Tensor)])
         return result
+
+    def _is_planning(self, args: Any) -> bool:
+        """DTensor first runs a new operator on fake tensors, to learn the shape of its result."""
+        return self._on_real_step and any(hasattr(each, "fake_device") for each in args)
+
+    def _add(self, flops: int, operands: list[torch.Tensor]) -> None:
+        self.total += flops
+        self.backward_total += flops if self.in_backward else 0
+        operands = [
+            each for each in operands if each.layout == torch.strided and not each.is_nested
+        ]
+        shapes = tuple(tuple(each.shape) for each in operands)
+        place = self.in_backward, self.in_call, shapes
+        self.in_call += 1
+        self.products.append(Product(flops, frozenset(sum(shapes, ())), place))
+        if self.operands is not None and place not in self.operands:
+            self.operands[place] = [sampled_values(each) for each in operands[:3]]
 
 
 def count_flops(
@@ -70,6 +107,14 @@ def count_flops(
 
     Give it the model without its DDP, FSDP or `torch.compile` wrapper. It may be on any device.
     """
+    counter = count_on_copy(model, kwargs, args)
+    return Flops(counter.total - counter.backward_total, counter.backward_total)
+
+
+def count_on_copy(
+    model: torch.nn.Module, kwargs: Mapping[str, Any], args: Sequence[Any] = ()
+) -> FlopCounter:
+    """The same, operator by operator."""
     with torch.inference_mode(False):  # a copy that is made in that mode takes no gradient
         args, kwargs = tree_map_only(torch.Tensor, to_host, (tuple(args), dict(kwargs)))
     with _uncompiled(), counting(model, {}) as (twin, _, counter):
@@ -84,7 +129,7 @@ def count_flops(
             torch.autograd.grad(sums, weights, allow_unused=True)
     if counter.missed:
         raise NotImplementedError(f"torch has no FLOP formula for {counter.missed}")
-    return Flops(counter.total - counter.backward_total, counter.backward_total)
+    return counter
 
 
 @contextmanager

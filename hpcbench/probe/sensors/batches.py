@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
+
+from hpcbench.probe.work_facts import Epoch
 
 _MAX_NESTING = 4
 _MAX_LIST_ITEMS = 16
@@ -31,6 +33,32 @@ def named_tensors(batch: Any, name: str = "", depth: int = 0) -> list[tuple[str,
     else:
         return []
     return [found for key, item in items for found in named_tensors(item, key, depth + 1)]
+
+
+def output_tensors(output: Any, depth: int = 0) -> list[torch.Tensor]:
+    """The tensors that a call returned, scalars included."""
+    if isinstance(output, torch.Tensor):
+        return [output]
+    if isinstance(output, Mapping):
+        output = list(output.values())
+    elif dataclasses.is_dataclass(output):
+        output = [getattr(output, field.name) for field in dataclasses.fields(output)]
+    if depth == _MAX_NESTING or not isinstance(output, (list, tuple)):
+        return []
+    return [found for item in output for found in output_tensors(item, depth + 1)]
+
+
+def shapes_in(batch: Any, depth: int = 0) -> list[Sequence[int]] | None:
+    """Those of a batch's arrays. None if it holds an object that may hide others, as a graph."""
+    if getattr(batch, "is_nested", False) is True:
+        return None
+    if isinstance(shape := getattr(batch, "shape", None), tuple):
+        return [shape] if shape else []
+    if isinstance(batch, (Mapping, list, tuple)) and depth <= _MAX_NESTING:
+        items = list(batch.values() if isinstance(batch, Mapping) else batch[:_MAX_LIST_ITEMS])
+        parts = [shapes_in(item, depth + 1) for item in items]
+        return None if None in parts else [shape for part in parts for shape in part or []]
+    return [] if batch is None or isinstance(batch, (str, bytes, int, float)) else None
 
 
 def main_input(tensors: list[tuple[str, torch.Tensor]]) -> torch.Tensor:
@@ -76,6 +104,8 @@ class LoaderPass:
     def __init__(self, loader: Any) -> None:
         self.loader = loader
         self.batches = 0
+        self.trains = False
+        """Whether the model has been seen to train on one of them."""
         sampler = loader.batch_sampler
         # Accelerate can cut each of a sampler's batches into one part for each rank.
         parts = sampler.num_processes if getattr(sampler, "split_batches", False) else 1
@@ -89,12 +119,11 @@ class LoaderPass:
             return self.batches >= len(self.loader)
         return False
 
-    def samples_in_an_epoch(self, ranks: int) -> int | None:
-        """The dataset's length, if a pass on all ranks goes through it once."""
+    @property
+    def epoch(self) -> Epoch | None:
         with suppress(TypeError, NotImplementedError):
-            items, in_a_round = len(self.loader.dataset), self._size * ranks
-            if self._size > 1 and abs(len(self.loader) * in_a_round - items) < in_a_round:
-                return items
+            if self._size > 1:
+                return Epoch(len(self.loader.dataset), len(self.loader), self._size)
         return None
 
     def samples_in(self, batch: Any, micro_batch: int) -> int | None:

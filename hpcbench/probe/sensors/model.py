@@ -15,9 +15,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from hpcbench.probe.sensors.devices import Device, is_sharded
+from hpcbench.probe.sensors.placement import fingerprint, may_be_split, sampled_values
+from hpcbench.probe.work_facts import WeightPart
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+_SHARD_MARKS = ("placements", "_fsdp_flattened", "_is_flat_param", "ds_id")
 _serial = count()
 _output_types: defaultdict[tuple[str, bool], set[Any]] = defaultdict(set)
 """By probe, and by whether gradients were on."""
@@ -55,6 +58,7 @@ class ModelProbe:
         self._layers = list(filter(_is_matmul_layer, modules))
         self._name = f"probe {next(_serial)}"
         self._hooks: list[Any] = []
+        self.may_be_split = may_be_split(model)
 
     def watch_precision(self) -> None:
         # They stay until the end, since removing a hook would make a compiled model recompile.
@@ -102,7 +106,8 @@ class ModelProbe:
         digest, finite = hashlib.sha256(), True
         integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}
         for parameter in self._built_parameters():
-            if getattr(parameter, "_ddp_ignored", False):  # such as this rank's own experts
+            # Such as this rank's own experts, under DDP and under DeepSpeed or Megatron.
+            if getattr(parameter, "_ddp_ignored", 0) or not getattr(parameter, "allreduce", True):
                 continue
             with suppress(RuntimeError):  # sparse, offloaded and quantized weights lack operators
                 flat = parameter.detach().reshape(-1)
@@ -112,6 +117,22 @@ class ModelProbe:
                 if parameter.requires_grad and flat.numel() and flat.is_floating_point():
                     finite = finite and bool(torch.stack(flat.aminmax()).isfinite().all())
         return digest.hexdigest()[:16], finite
+
+    def weight_parts(self) -> list[WeightPart]:
+        """The parameters that FSDP, ZeRO or a DTensor does not manage, to compare across ranks."""
+        parts = []
+        for weight in self._built_parameters() if self.may_be_split else ():
+            if any(hasattr(weight, mark) for mark in _SHARD_MARKS):
+                continue
+            is_slice = bool(getattr(weight, "tensor_model_parallel", False))
+            values, varies = torch.zeros(0), False
+            with suppress(RuntimeError):
+                values = sampled_values(weight).cpu()
+                varies = len(values.unique()) > 1
+            name = fingerprint(tuple(weight.shape), values)
+            trains, may_be_tied = weight.requires_grad, varies and weight.ndim == 2
+            parts.append(WeightPart(name, weight.numel(), trains, may_be_tied, is_slice))
+        return parts
 
     def _built_parameters(self) -> Iterator[torch.nn.Parameter]:
         unbuilt = torch.nn.parameter.UninitializedParameter
