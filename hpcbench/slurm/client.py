@@ -48,6 +48,24 @@ def scrubbed_environment() -> Iterator[None]:
 
 
 @contextmanager
+def exporting_all() -> Iterator[None]:
+    """Have submitit call `sbatch --export=ALL` inside the block.
+
+    Some sites wrap sbatch to add `--export=NONE`, and only a later option on the command line beats
+    that. A subclass would not do: submitit makes an executor of its own for each array.
+    """
+    from submitit import SlurmExecutor
+
+    name = "_make_submission_command"
+    original = getattr(SlurmExecutor, name)
+    setattr(SlurmExecutor, name, lambda _, script: ["sbatch", "--export=ALL", str(script)])
+    try:
+        yield
+    finally:
+        setattr(SlurmExecutor, name, original)
+
+
+@contextmanager
 def on_cluster(name: str | None) -> Iterator[None]:
     """Send this thread's queries inside the block to a `slurm.cluster`; None is the local one."""
     token = _cluster.set(name)

@@ -6,14 +6,14 @@ import math
 import re
 import shutil
 from collections.abc import Callable, Container, Sequence
-from contextlib import redirect_stderr, suppress
+from contextlib import nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hpcbench.atomic_files import write_atomic, writing
 from hpcbench.errors import HpcbenchError, InputError
-from hpcbench.slurm import batch_script, queue
-from hpcbench.slurm.client import SlurmError, on_cluster, query, scrubbed_environment
+from hpcbench.slurm import batch_script, queue, refusals
+from hpcbench.slurm.client import SlurmError, exporting_all, on_cluster, query, scrubbed_environment
 from hpcbench.slurm.planning import Array, Element
 from hpcbench.store.attempt_files import CANCELLED, Ended
 from hpcbench.store.cancellations import CancelWatch
@@ -233,10 +233,11 @@ def _vetted(array: Array) -> Array:
     if _NO_SUCH_NODES.search(refusal) and _nodes_are_out(array):
         logger.warning("Nodes are down or drained; jobs of %s may wait for them.", nodes)
         return array
+    remedy = refusals.remedy(array.part(0, 1), refusal, lambda other: not _refusal(other))
     raise InputError(
         f"sbatch refuses jobs of {nodes} with {counted(shape.gpus_per_node, 'GPU')} and "
-        f"{counted(shape.cpus_per_node, 'CPU')} each; nothing was submitted. Check the spec's "
-        f"slurm section against `hpcbench plan --scripts`. sbatch said:\n{refusal}"
+        f"{counted(shape.cpus_per_node, 'CPU')} each; nothing was submitted. {remedy} "
+        f"sbatch said:\n{refusal}"
     )
 
 
@@ -278,7 +279,12 @@ def _sbatch_held(
     executor.update_parameters(**batch_script.parameters(array, submission.name))
     try:
         # submitit prints what it then raises.
-        with redirect_stderr(io.StringIO()), scrubbed_environment(), writing(submission.folder):
+        with (
+            redirect_stderr(io.StringIO()),
+            scrubbed_environment(),
+            nullcontext() if array.slurm.option("export") else exporting_all(),
+            writing(submission.folder),
+        ):
             first = executor.map_array(function, folders, [submission.name] * len(folders))[0]
     except (FailedJobError, FailedSubmissionError) as error:
         raise SlurmError(str(error)) from None
