@@ -14,6 +14,7 @@ from hpcbench.probe.records import Checkpoint, Exchange, Operator, StageMemory
 from hpcbench.spec.run import Run
 from hpcbench.store.job import RESULT, Job
 from hpcbench.store.network import Network
+from hpcbench.store.pauses import Pause
 from hpcbench.store.privacy import access_mode
 
 MAX_BYTES = 256 * 2**20
@@ -223,6 +224,8 @@ class Result(Record):
     checkpoint: Checkpoint | None = None
     left_out_s: dict[str, float] = {}
     """Time in no step, up to the window's end: validation, checkpoint and other."""
+    pauses: dict[str, Pause] = {}
+    """The same kinds, each with how often it came and how long it took."""
     memory: dict[str, StageMemory] = {}
     """By stage: init, train and eval."""
     parameters: int | None = None

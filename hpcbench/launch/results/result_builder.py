@@ -8,6 +8,7 @@ from hpcbench.files import FORMAT
 from hpcbench.launch.results import checks
 from hpcbench.launch.results.metrics import Figures
 from hpcbench.launch.results.network_use import assess_network
+from hpcbench.launch.results.pauses import pauses_of
 from hpcbench.probe.facts import RankReport
 from hpcbench.probe.records import Checkpoint, StageMemory
 from hpcbench.probe.sensors.nvml import ENERGY_SPAN_S
@@ -36,6 +37,7 @@ def build(job: Job, figures: Figures) -> Result:
         exchanges=reports[0].communication.exchanges,
         checkpoint=_measured_checkpoint(reports) or _script_checkpoint(reports),
         left_out_s=figures.left_out_s(),
+        pauses=pauses_of(reports),
         unknown=_unknown(figures, metrics) | notes.unknown,
         parameters=notes.parameters,
         trainable_parameters=notes.trainable_parameters,
