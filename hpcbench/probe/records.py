@@ -32,6 +32,8 @@ class Exchange:
     """The whole buffers of all those calls, as nccl-tests counts a message."""
     alone_s: float | None = None
     """The time of those calls with no training beside them."""
+    time_s: float | None = None
+    """Their transfer time during training, hidden or not, without waits for later ranks."""
 
 
 @dataclass(frozen=True)
