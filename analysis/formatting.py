@@ -65,10 +65,17 @@ def sources(names: Iterable[str]) -> str:
 
 
 def plain_cells(row: dict[str, Any]) -> dict[str, Any]:
-    """A row of plain cells: an interval becomes two columns, and flags become text."""
+    """A row of plain cells: an interval becomes two columns, and flags become text.
+
+    A mapping, such as `loss`, becomes a column for each of its keys.
+    """
     cells: dict[str, Any] = {}
     for key, value in row.items():
-        if key.endswith(("_ci", "_range")):
+        if isinstance(value, dict):
+            stem = key.removesuffix("_ci")
+            ending = key.removeprefix(stem)
+            cells |= plain_cells({f"{stem}_{name}{ending}": each for name, each in value.items()})
+        elif key.endswith(("_ci", "_range")):
             stem = key.rpartition("_")[0]
             cells[f"{stem}_low"], cells[f"{stem}_high"] = value or (float("nan"),) * 2
         else:

@@ -45,9 +45,20 @@ def interval(value: float, *means: Mean) -> Interval | None:
         return None
     # Tied repeats are taken to be as noisy as the others.
     parts = [(mean.log_variance or pooled / mean.repeats, mean.repeats - 1) for mean in means]
+    return around(value, *_welch(parts))
+
+
+def half_width(parts: Sequence[tuple[float, int]]) -> float:
+    """That of Welch's interval for a sum of terms with these variances and degrees of freedom."""
+    if not any(part for part, _ in parts):
+        return 0.0
+    variance, freedom = _welch(parts)
+    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(variance)
+
+
+def _welch(parts: Sequence[tuple[float, int]]) -> tuple[float, float]:
     variance = sum(part for part, _ in parts)
-    freedom = 1 / sum((part / variance) ** 2 / weight for part, weight in parts)
-    return around(value, variance, freedom)
+    return variance, 1 / sum((part / variance) ** 2 / weight for part, weight in parts)
 
 
 def around(

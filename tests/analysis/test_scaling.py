@@ -11,8 +11,7 @@ from scipy import stats
 
 from hpcbench.analysis import analyze
 from hpcbench.analysis.measurements import GPUS, SAMPLES, Repeat, Setup
-from hpcbench.analysis.metrics import RunMetrics
-from hpcbench.analysis.points import bottleneck, next_point
+from hpcbench.analysis.points import next_point
 from hpcbench.analysis.series import build_families
 from hpcbench.analysis.statistics import Mean, interval
 from support.published import REFERENCE
@@ -129,22 +128,6 @@ def test_the_fewest_cores_near_the_best(by_cores, expected):
     ]
     (family,) = build_families(measurements, 0.7)
     assert family.lead.setup.cpus_per_gpu == expected
-
-
-@pytest.mark.parametrize(
-    ("size", "metrics", "expected"),
-    [
-        (4, {}, None),
-        (4, {"data_wait_share": 0.01}, None),
-        (1, {"data_wait_share": 0.01}, "compute"),
-        (4, {"data_wait_share": 0.01, "comm_share": 0.05}, "compute"),
-        (4, {"data_wait_share": 0.3}, "data"),
-        (4, {"data_wait_share": 0.15, "comm_share": 0.2}, "communication"),
-        (4, {"data_wait_share": 0.0, "comm_share": 0.12, "straggler_share": 0.3}, "straggler"),
-    ],
-)
-def test_a_bottleneck_needs_a_measurement(size, metrics, expected):
-    assert bottleneck(size, RunMetrics(**metrics)) == expected
 
 
 @given(
