@@ -1,0 +1,111 @@
+"""The report's section on why scaling is lost: a stacked figure, its numbers and the remedies."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from hpcbench.analysis.loss.remedies import remedies
+from hpcbench.analysis.loss.step import CAUSES
+from hpcbench.analysis.points import Point
+from hpcbench.analysis.reporting import describing
+from hpcbench.analysis.reporting.blocks import ReportDocument
+from hpcbench.analysis.reporting.figures.canvas import GREY, new_panels, with_legend
+from hpcbench.analysis.reporting.tables import Field, Group, Table, size_field, text
+from hpcbench.analysis.series import Series
+from hpcbench.text import capital, percent, whole
+
+_LOOKS = {
+    "data": ("#D55E00", "////"),
+    "communication": ("#9AD0F0", ""),
+    "imbalance": ("#F0E442", "...."),
+    "compute": ("#009E73", "xxxx"),
+    "other": ("#E4E4E4", "\\\\\\\\"),
+}
+_MEASURED = "#0072B2"
+_VISIBLE = 0.005
+_MOST_LABELS = 12
+
+
+def add_loss(document: ReportDocument, series: Series) -> None:
+    """Nothing for a series with one size, or whose runs give only their speed."""
+    points = [point for point in series.points if point.loss.known]
+    if len(points) < 2:
+        return
+    document.section("Why scaling is lost")
+    whose = describing.of_series(series.short_label)
+    caption = f"From the ideal throughput down to the measured one, by cause{whose}."
+    if any(share < -_VISIBLE for point in points for share in point.loss.known.values()):
+        caption += " A bar passes the ideal by as much as the baseline loses to other causes."
+    document.figure("loss", stacked_figure(series, points), caption)
+
+    caption = "Shares of the ideal throughput. Each row adds up to 100%."
+    if any(any(point.loss.intervals.values()) for point in points):
+        caption += " ± gives the 95% interval."
+    if reason := next(filter(None, (point.loss.why_incomplete for point in points)), None):
+        caption += f" Other includes the causes without a figure: {reason}."
+    document.table("loss", loss_table(series), caption)
+
+    fields = [
+        text("message", "Change"),
+        text("cause", "Cause"),
+        Field("speedup", "Throughput"),
+        Field("efficiency_after", "Efficiency"),
+    ]
+    found, rows = remedies(series), []
+    for remedy in found:
+        bound = "≤ " if remedy.is_upper_bound else ""
+        shown = {
+            "speedup": f"{bound}{remedy.speedup - 1:+.0%}",
+            "efficiency_after": f"{bound}{remedy.efficiency_after:.0%}",
+        }
+        rows.append(asdict(remedy) | {"shown": shown})
+    if found:
+        caption = (
+            f"What each change is predicted to bring on {series.sized(found[0].size)}, on its own. "
+            "`hpcbench analyze` prints the commands that try them."
+        )
+        document.table("remedies", Table.of(fields, [Group("", rows)]), caption, wrap=True)
+
+
+def loss_table(series: Series) -> Table:
+    rows = []
+    for point in series.points[1:]:
+        shown = {}
+        for cause, share in point.loss.known.items():
+            shown[cause] = percent(round(share, 3) + 0)  # Adding 0 turns -0 into 0.
+            if bounds := point.loss.intervals[cause]:
+                shown[cause] += f" ± {100 * (bounds[1] - share):.1f}"
+        if shown:
+            row = {"size": point.size, "efficiency": point.efficiency, "shown": shown}
+            rows.append(row | point.loss.shares)
+    fields = [size_field(series), Field("efficiency", "Efficiency", percent)]
+    fields += [Field(cause, capital(cause)) for cause in CAUSES]
+    return Table.of(fields, [Group("", rows)])
+
+
+def stacked_figure(series: Series, points: Sequence[Point]) -> Figure:
+    figure, (axes,) = new_panels(1, 2.2)
+    at, tops = range(len(points)), [point.efficiency for point in points]
+    edge: dict[str, Any] = {"ec": "#333333", "lw": 0.4}
+    bars = axes.bar(at, tops, 0.62, color=_MEASURED, label="Measured", **edge)
+    if len(points) <= _MOST_LABELS:
+        labels = [f"{top:.0%}" if top > 0.08 else "" for top in tops]
+        axes.bar_label(bars, labels, label_type="center", color="white", size=7.5)
+    for cause, (colour, hatch) in _LOOKS.items():
+        shares = [max(point.loss.shares[cause] or 0, 0) for point in points]
+        if max(shares) > _VISIBLE:
+            look: dict[str, Any] = {"color": colour, "hatch": hatch, "label": capital(cause)}
+            axes.bar(at, shares, 0.62, bottom=tops, **look, **edge)
+        tops = [top + share for top, share in zip(tops, shares, strict=True)]
+    axes.axhline(1, color=GREY, linewidth=0.8, linestyle="--", label="Ideal")
+    stride = math.ceil(len(points) / 18)
+    axes.set_xticks(at[::stride], [whole(point.size) for point in points[::stride]])
+    margin = 0.6 + max(0, 5 - len(points)) / 2
+    axes.set(xlabel=capital(series.setup.unit), xlim=(-margin, len(points) - 1 + margin))
+    axes.set(ylabel="Share of the ideal throughput", ylim=(0, 1.05 * max(tops)))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return with_legend(figure)
