@@ -28,9 +28,7 @@ from hpcbench.analysis.series import build_families
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.published import HELD_OUT, REFERENCE, Published
 
-CANDIDATES = [
-    Calibration(*values) for values in product((0.3, 0.5, 0.7, 1), (0, 0.01, 0.02, 0.03))
-]
+CANDIDATES = [Calibration(*values) for values in product((0.3, 0.5, 0.7, 1), (0, 0.01, 0.02, 0.03))]
 IRREGULARITIES = (0, 0.5, 1, 1.5, 2)
 CLIFFS = (0, 0.1, 0.2, 0.3, 0.4)
 MISSED = 0.05
