@@ -17,6 +17,16 @@ from hpcbench.launch.cores import Granted
 from hpcbench.slurm import client
 from hpcbench.store.job import Job
 
+_NARROW_A_STEP = (
+    # With memory given per CPU, a step would get only the share of its own cores.
+    "SLURM_MEM_PER_CPU",
+    # From SLURM 23.11 on, srun takes sbatch's count of CPUs from these. `bind: gpu` would then have
+    # only the lowest cores to choose from.
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SRUN_CPUS_PER_TASK",
+)
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -75,8 +85,8 @@ def _names(nodes: str) -> list[str]:
 
 
 def step_environment() -> dict[str, str]:
-    """For srun. With memory given per CPU, a step would get only the share of its own cores."""
-    return {name: value for name, value in os.environ.items() if name != "SLURM_MEM_PER_CPU"}
+    """For srun, without the variables that would narrow its step to a part of the job."""
+    return {name: value for name, value in os.environ.items() if name not in _NARROW_A_STEP}
 
 
 def time_limit_signal(job: Job) -> int | None:

@@ -2,11 +2,13 @@
 
 import re
 import sys
+from collections import Counter
 
 import pytest
 
 from hpcbench import InputError
 from support.campaigns import Bench, wrap
+from support.cluster import Cluster
 
 ECHO = {"command": [sys.executable, "-S", "-c", "import os; print(os.environ.get('MINE'))"]}
 
@@ -67,3 +69,22 @@ def test_only_the_user_drops_the_shells_variables(cluster, monkeypatch, wrapper,
     bench.submit()
     bench.ended()
     assert [log.read_text().strip() for log in bench.folder.rglob("node-0.log")] == [printed] * 2
+
+
+@pytest.mark.slurm
+@pytest.mark.slow
+def test_to_bind_ranks_a_step_gets_every_core_of_a_whole_node():
+    with Cluster(
+        nodes=1,
+        cpus="16 Sockets=4 CoresPerSocket=4 ThreadsPerCore=1",
+        accounting=False,
+        partitions={"gpu": "Default=YES OverSubscribe=EXCLUSIVE"},
+        settings={"DebugFlags": "Steps", "SlurmctldDebug": "verbose"},
+    ) as cluster:
+        # SLURM before 23.11 passes the count on only in this way.
+        slurm = {"bind": "gpu", "env": {"SRUN_CPUS_PER_TASK": "2"}}
+        bench = Bench(workload=ECHO, grid={"cpus_per_gpu": 2}, slurm=slurm)
+        bench.submit()
+        assert [(run.state, run.detail) for run in bench.ended()] == [("done", "")]
+        step = (cluster.folder / "slurmctld.out").read_text().split("step alloc on job node")[0]
+    assert Counter(re.findall(r"alloc Node:0 Socket:(\d+)", step)) == dict.fromkeys("0123", 4)

@@ -116,7 +116,15 @@ def test_adapters_and_their_counters_from_files_laid_out_like_sysfs(tmp_path, mo
     assert reading["traffic"]["mlx5_0"] == (100, 100)
 
 
-def assess(device="cpu", interfaces=("eth0", "ib0"), allreduce=None, slurm=None, n2=(), **reading):
+def assess(
+    device="cpu",
+    interfaces=("eth0", "ib0"),
+    allreduce=None,
+    slurm=None,
+    n2=(),
+    inside=None,
+    **reading,
+):
     """Two nodes with the same reading, but for what is special about `n2`."""
     spec = Spec.model_validate({"grid": {"gpus": 8}, "slurm": slurm or {}})
     (job,) = make_jobs(spec, expand(spec), device)
@@ -131,7 +139,7 @@ def assess(device="cpu", interfaces=("eth0", "ib0"), allreduce=None, slurm=None,
         for node in (1, 2)
     ]
     readings[1] = replace(readings[1], **dict(n2))
-    found, warnings = assess_network(job, [None, *map(asdict, readings)], allreduce)
+    found, warnings = assess_network(job, [None, *map(asdict, readings)], allreduce, inside)
     assert [each.check for each in warnings] == ["slow-network"] * bool(found.problem)
     return found, "".join(each.message for each in warnings)
 
@@ -265,3 +273,44 @@ def test_bandwidth_far_below_the_sites(device, bytes_per_s, message_bytes, slow)
     site = {"interconnect_gbit_per_s": 800}
     _, warning = assess(device, slurm=site, allreduce=(bytes_per_s, message_bytes))
     assert ("the site's network has 100 GB/s a node" in warning) == slow
+
+
+@pytest.mark.parametrize(
+    ("across", "inside", "slow"),
+    [(15, 15, False), (15, None, False), (4, 5, False), (15, 230, True), (2, 15, True)],
+)
+def test_a_node_without_nvlink_is_no_slow_network(across, inside, slow):
+    site = {"interconnect_gbit_per_s": 800}
+    found, _ = assess(
+        "cuda", slurm=site, allreduce=(across * GB, GB), inside=inside and inside * GB
+    )
+    assert bool(found.problem) == slow
+
+
+@pytest.mark.parametrize(
+    ("choice", "is_blamed"),
+    [
+        *((right, False) for right in ("mlx5", "=mlx5_0:1,mlx5_1:1", "^mlx5_1", "^=mlx5")),
+        *((wrong, True) for wrong in ("mlx4", "=mlx5", "^mlx5", "mlx5_2:1,")),
+    ],
+)
+def test_nccl_ib_hca_is_blamed_only_if_it_leaves_no_adapter(choice, is_blamed):
+    found, _ = assess(nccl=SOCKETS, adapters=MLX, settings={"NCCL_IB_HCA": choice})
+    assert ("NCCL_IB_HCA" in found.problem) == is_blamed
+    assert ("libibverbs" in found.remedy) != is_blamed
+
+
+@pytest.mark.parametrize(
+    ("given", "remedy"),
+    [
+        ({"nccl": SOCKETS}, "libibverbs"),
+        ({"nccl": SOCKETS, "settings": {"NCCL_IB_DISABLE": "1"}}, "NCCL_IB_DISABLE=0"),
+        ({"nccl": NcclStatement("IB", "mlx5_0")}, None),
+        ({"nccl": SOCKETS, "mbit_per_s": {"eth0": 25_000}}, None),
+        ({"traffic": {"eth0": (GB, GB)}}, None),  # gloo has only sockets
+    ],
+)
+def test_sockets_on_a_roce_cluster(given, remedy):
+    roce = {"adapters": {"mlx5_0": "Ethernet"}, "mbit_per_s": {"eth0": 400_000}}
+    found, warning = assess(interfaces=["eth0"], **roce | given)
+    assert ("RoCE (mlx5_0)" in warning and remedy in found.remedy) if remedy else not warning

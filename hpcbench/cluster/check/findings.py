@@ -118,7 +118,9 @@ def slow_network(
         return
     reduced = [each.bus_bytes_per_s for each in collectives if each.name == "all-reduce"]
     # The sizes have grown until the bandwidth set the time, so the message counts as large.
-    if reduced and (problem := below_site(job, network, (max(reduced), float("inf")))):
+    allreduce = (max(reduced), float("inf")) if reduced else None
+    inside_node = max((each.node_bus_bytes_per_s or 0 for each in collectives), default=None)
+    if problem := below_site(job, network, allreduce, inside_node):
         remedy = "show this to the site's support, or correct slurm.interconnect_gbit_per_s"
         yield Finding(SLOW_NETWORK, problem, remedy, nodes=nodes)
 

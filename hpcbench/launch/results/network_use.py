@@ -26,6 +26,12 @@ _LEAST_BYTES_PER_S = {"cpu": 20_000, "cuda": 1_000_000}
 _FAR_BELOW = 1 / 5
 _LATENCY_S = 0.02
 """An all-reduce that takes longer than this is limited by bandwidth."""
+_ROCE_MBIT_PER_S = 100_000
+"""Many slower Ethernet cards list an RDMA adapter that nothing uses."""
+_VERBS = ("InfiniBand", "RoCE")
+_PCIE_BYTES_PER_S = 18e9
+"""About what all-reduce gets among GPUs that only PCIe joins, whatever the network."""
+_FAR_BELOW_NODE = 1 / 3
 _GLOO_GBIT_PER_S = 10
 """About the most to expect of CPU ranks, whose one TCP stream cannot fill a faster link."""
 
@@ -34,10 +40,12 @@ def assess_network(
     job: Job,
     readings: Iterable[Mapping[str, Any] | None],
     allreduce: tuple[float, float] | None = None,
+    inside_node: float | None = None,
 ) -> tuple[Network | None, list[Finding]]:
     """The network, and any `slow-network` warning, from each node's `TrafficMeter.read`.
 
     `allreduce` is the bus bandwidth in bytes/s, and the size of the message in bytes.
+    `inside_node` is that bandwidth among one node's ranks.
     """
     if job.run.nodes == 1:
         return None, []
@@ -48,7 +56,7 @@ def assess_network(
     # Ranks that exchange next to nothing, as in inference, are not slowed by any network.
     exchanges = allreduce or network.source != "gloo"
     problem = _faster_network(job, network, nodes) if exchanges else None
-    if not problem and (message := below_site(job, network, allreduce)):
+    if not problem and (message := below_site(job, network, allreduce, inside_node)):
         problem = message, f"find the cause with `hpcbench check --nodes {job.run.nodes}`"
     if not problem:
         return network, []
@@ -161,8 +169,11 @@ def _carrier(node: NodeTraffic, device: str, message_bytes: float) -> str | None
 
 
 def _fast(node: NodeTraffic) -> dict[str, str]:
-    """The kind of each fast device. Many Ethernet cards list an RDMA adapter that nothing uses."""
+    """The kind of each fast device."""
     adapters = {name: kind for name, kind in node.adapters.items() if kind != "Ethernet"}
+    ethernet = [speed for name, speed in node.mbit_per_s.items() if not fast_kind(name)]
+    if not adapters and max(ethernet, default=0) >= _ROCE_MBIT_PER_S:
+        adapters = dict.fromkeys(node.adapters, "RoCE")
     return adapters | {name: kind for name in sorted(node.addresses) if (kind := fast_kind(name))}
 
 
@@ -188,7 +199,7 @@ def _faster_network(
         return _lacking_nodes(f"{went}, and {kind} ({name})", nodes, better, job.slurm)
     problem = f"{went}, while the nodes have {kind} ({name})"
     if could_use_rdma:
-        return _kept_from_rdma(problem, kind, nodes[0].settings, better, job.slurm)
+        return _kept_from_rdma(problem, kind, nodes[0], better, job.slurm)
     return problem, interface_flags(name)
 
 
@@ -204,11 +215,11 @@ def _lacking_nodes(
 
 
 def _kept_from_rdma(
-    problem: str, kind: str, settings: Mapping[str, str], better: str | None, slurm: Slurm
+    problem: str, kind: str, node: NodeTraffic, better: str | None, slurm: Slurm
 ) -> tuple[str, str]:
     """The problem and its remedy, where NCCL could have used RDMA on every node."""
-    if variable := _variable_against_rdma(kind, settings):
-        problem += f", which {variable}={settings[variable]} may keep NCCL from"
+    if variable := _variable_against_rdma(kind, node):
+        problem += f", which {variable}={node.settings[variable]} may keep NCCL from"
         return problem, _without(variable, slurm)
     remedy = _missing_library(kind, slurm)
     if better:
@@ -229,16 +240,32 @@ def _faster_interface(used: str, nodes: Sequence[NodeTraffic]) -> str | None:
     return max(faster, key=lambda name: (bool(fast_kind(name)), speeds.get(name, 0)), default=None)
 
 
-def _variable_against_rdma(kind: str, settings: Mapping[str, str]) -> str | None:
+def _variable_against_rdma(kind: str, node: NodeTraffic) -> str | None:
     patterns = {"NCCL_NET": "socket", "FI_PROVIDER": "tcp|sockets|udp"}
-    if kind == "InfiniBand":
-        patterns |= {"NCCL_IB_DISABLE": "[^0]", "NCCL_IB_HCA": "."}
+    if kind in _VERBS:
+        patterns |= {"NCCL_IB_DISABLE": "[^0]"}
     else:
         patterns |= {"NCCL_NET_PLUGIN": "none"}
-    harmful = (
-        name for name in patterns if re.match(patterns[name], settings.get(name, "").lower())
-    )
-    return next(harmful, None)
+    for name, pattern in patterns.items():
+        if re.match(pattern, node.settings.get(name, "").lower()):
+            return name
+    choice = node.settings.get("NCCL_IB_HCA")
+    adapters = [name for name in _fast(node) if name in node.adapters]
+    if kind in _VERBS and choice and adapters and not _selects_any(choice, adapters):
+        return "NCCL_IB_HCA"
+    return None
+
+
+def _selects_any(choice: str, adapters: Sequence[str]) -> bool:
+    """NCCL_IB_HCA lists prefixes, each with an optional port. `^` negates, and `=` means names."""
+    excludes = choice.startswith("^")
+    choice = choice.removeprefix("^")
+    names = tuple(each.partition(":")[0] for each in choice.removeprefix("=").split(",") if each)
+    for adapter in adapters:
+        is_listed = adapter in names if choice.startswith("=") else adapter.startswith(names)
+        if is_listed != excludes:
+            return True
+    return False
 
 
 def _without(variable: str, slurm: Slurm) -> str:
@@ -250,7 +277,7 @@ def _without(variable: str, slurm: Slurm) -> str:
 
 
 def _missing_library(kind: str, slurm: Slurm) -> str:
-    if kind != "InfiniBand":
+    if kind not in _VERBS:
         return (
             "NCCL needs the aws-ofi-nccl plug-in for it, and RCCL aws-ofi-rccl: add the site's "
             "module to slurm.modules, or use its PyTorch module or image"
@@ -259,8 +286,13 @@ def _missing_library(kind: str, slurm: Slurm) -> str:
     return f"NCCL needs libibverbs and /dev/infiniband for it: {where}"
 
 
-def below_site(job: Job, network: Network, allreduce: tuple[float, float] | None) -> str | None:
-    """The problem, if all-reduce ran far below the rate of the site's network."""
+def below_site(
+    job: Job,
+    network: Network,
+    allreduce: tuple[float, float] | None,
+    inside_node: float | None = None,
+) -> str | None:
+    """The problem, if all-reduce ran far below both the site's network and a single node."""
     gbit_per_s = job.slurm.interconnect_gbit_per_s
     if not (gbit_per_s and allreduce and job.run.nodes > 1):
         return None
@@ -269,7 +301,10 @@ def below_site(job: Job, network: Network, allreduce: tuple[float, float] | None
     share = job.run.ranks_per_node / (job.slurm.billing.gpus_per_node or job.run.ranks_per_node)
     on_gpu = job.workload.device == "cuda"
     expected = gbit_per_s * min(share, 1) if on_gpu else min(gbit_per_s, _GLOO_GBIT_PER_S)
-    if bytes_per_s >= _FAR_BELOW * expected * 1e9 / 8 or message_bytes < bytes_per_s * _LATENCY_S:
+    least = _FAR_BELOW * expected * 1e9 / 8
+    if on_gpu:
+        least = min(least, _FAR_BELOW_NODE * (inside_node or _PCIE_BYTES_PER_S))
+    if bytes_per_s >= least or message_bytes < bytes_per_s * _LATENCY_S:
         return None
     over = f" over {network.interface}" if network.interface else ""
     site = rate(gbit_per_s * 1e9 / 8)

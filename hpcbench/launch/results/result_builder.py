@@ -23,7 +23,9 @@ def build(job: Job, figures: Figures) -> Result:
     driver = {"driver": reports[0].driver} if reports[0].driver else {}
     size, rate, _ = reports[0].communication.all_ranks
     readings = [report.network for report in reports]
-    network, slow_network = assess_network(job, readings, (rate, size) if rate else None)
+    allreduce = (rate, size) if rate else None
+    inside_node = reports[0].communication.one_node.bytes_per_s
+    network, slow_network = assess_network(job, readings, allreduce, inside_node)
     return Result(
         format=FORMAT,
         asked=Asked.of(job),
