@@ -101,15 +101,16 @@ class Replicas:
                     yield Finding("data", message, "give tensor-parallel ranks the same data")
 
     def _different_weights(self) -> Iterator[Finding]:
-        for same_part in zip(*(sorted(group, key=_place) for group in self.groups), strict=False):
-            if self._only_stated:
-                # Which ranks hold the same part is known only from their wrappers.
-                same_part = self._reports
+        ordered = [sorted(group, key=_place) for group in self.groups]
+        parts: Iterable[Sequence[RankReport]] = zip(*ordered, strict=False)
+        if self._only_stated:
+            parts = [self._reports]  # only their wrappers tell which hold the same part
+        for same_part in parts:
             for first, *others in _alike(same_part, self._weights_key):
                 for other in others:
                     if other.weights_checksum != first.weights_checksum:
                         ended = f"{_pair(first, other)} ended with different weights"
-                        remedy = f"if they split one model, {STATE_IT}" if self.size == 1 else None
+                        remedy = f"if they split one model, {STATE_IT}" if self.size == 1 else ""
                         yield Finding("weights", f"{ended}: they did not share gradients", remedy)
 
     def _weights_key(self, report: RankReport) -> Hashable:

@@ -95,7 +95,8 @@ def may_be_split(model: torch.nn.Module) -> bool:
 def messages_so_far() -> int:
     """The collectives, sends and receives that this rank has begun, on all its process groups."""
     total = 0
-    for group in list(dist.distributed_c10d._world.pg_map) if has_group() else []:
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map) if has_group() else []
+    for group in groups:
         with suppress(RuntimeError, AttributeError):  # only gloo, NCCL and UCC count them
             total += group._get_sequence_number_for_group()
     return total
