@@ -109,6 +109,15 @@ RAISED = [
     ("RuntimeError: can't start new thread", "environment", "ulimit -u"),
     ("OSError: [Errno 116] Stale file handle", "network", "shared file system"),
     ("URLError: <urlopen error [Errno -2] Name or service not known>", "environment", "internet"),
+    ("XlaRuntimeError: DEADLINE_EXCEEDED: Barrier timed out. Tasks:\n/task:1", "network", "task:1"),
+    ("RuntimeError: Timed out after 901 seconds waiting for clients. 3/4", "network", "3/4"),
+    ("RuntimeError: [Rank 0]: Ranks 1 failed to pass monitoredBarrier in 9 ms", "network", "Ranks"),
+    ("HfHubHTTPError: 429 Client Error: Too Many Requests for url: /a", "network", "429"),
+    ("HTTPError: HTTP Error 429: Too Many Requests", "network", "429"),
+    ("HTTPError: 503 Server Error: Service Unavailable for url: /a", "network", "503"),
+    ("ValueError: 429 rows, and a timeout of 0", "error", "429 rows"),
+    ("RuntimeError: Error(s) in loading for Net:\n\tMissing key: w", "error", "Net: Missing key"),
+    ("ConfigError: 1 problem:\n\n  in model:\n    no width\nmore", "error", "model: no width"),
 ]
 
 
@@ -179,6 +188,33 @@ def test_what_follows_a_timeout_is_its_consequence(error):
 def test_an_exception_that_only_says_that_something_failed(printed, error, cause):
     found = verdict(f"{printed}\n{error}", errors=[(0, error)])
     assert (found.cause, found.detail) == (cause, printed)
+
+
+THREADS = "blas_thread_init: pthread_create failed for thread 9: Resource temporarily unavailable"
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.parametrize(
+    ("printed", "error", "cause"),
+    [
+        (THREADS, "BlockingIOError: [Errno 11] Resource temporarily unavailable", "environment"),
+        ("cp: error writing 'a': No space left on device", "EOFError: Ran out of input", "disk"),
+        ("python: No module named prepare", "CalledProcessError: status 1", "environment"),
+        ("No module named 'apex'", "KeyError: 'lr'", "error"),
+        ("CUDA out of memory.\nstep 4 loss 2.5", "KeyError: 'lr'", "error"),
+    ],
+)
+def test_a_known_line_before_an_unknown_exception(printed, error, cause, recorded):
+    log = f"{printed}\nTraceback (most recent call last):\n  File a.py\n{error}\n"
+    found = verdict(log, errors=[(0, error)] if recorded else [])
+    assert found.cause == cause
+    assert found.detail.startswith(error if cause == "error" else printed)
+    assert found.detail.endswith(error)
+
+
+def test_last_output_that_ends_in_a_colon_keeps_its_next_line():
+    found = verdict("error: cannot read the config:\n  line 4 has a tab\n")
+    assert found.detail.endswith("cannot read the config: line 4 has a tab")
 
 
 def test_an_exception_in_a_destructor_is_not_the_cause():

@@ -14,6 +14,7 @@ from hpcbench.campaign.tracking.log_patterns import (
     FROM_SRUN,
     NCCL_WARNING,
     NETWORK_CARD,
+    OFTEN_SURVIVED,
     SECONDARY,
     Symptom,
     symptoms_of,
@@ -128,7 +129,21 @@ def _explanations(error: Log, evidence: Evidence) -> Iterator[Clue]:
         if clue.cause != "environment":  # code that catches a failed import goes on without it
             yield clue
     if not _is_secondary(error) and not _exit_status(error):
+        yield from _printed_before(error, own_logs)
         yield Clue("error", log_lines.headline(error.text), error)
+
+
+def _printed_before(error: Log, own_logs: list[Log]) -> Iterator[Clue]:
+    """Native code and child processes print what went wrong, and Python then raises something."""
+    headline = log_lines.headline(error.text)
+    is_from_child = re.search("CalledProcessError|ProcessExited|BrokenProcessPool", headline)
+    tails = []
+    for log in own_logs:
+        text = log_lines.last_lines(_without_follow_on_errors(log).text, error.text.splitlines())
+        tails.append(replace(log, text=log_lines.since_last_progress(text)))
+    for clue in search(tails, FROM_PROGRAM):
+        if is_from_child or not OFTEN_SURVIVED.search(clue.line):
+            yield replace(clue, line=f"{clue.line}; then {log_lines.clean(headline, 100)}")
 
 
 def _nccl_warning_clues(error: Log, own_logs: list[Log], evidence: Evidence) -> Iterator[Clue]:

@@ -29,6 +29,10 @@ _NOISE = re.compile(
     r"|.*The libuv TCPStore backend does not support|Set the environment variable HYDRA_FULL"
     r"|GPU core ?dump|Failed to create GPU coredump|coredump: "
 )
+_PROGRESS = re.compile(
+    r"(?i)^(?!.*(?:error|fail))"
+    r".*(?:\b(?:loss|step|iter|iteration|epoch)\W{1,12}\d|\d ?(?:it/s|s/it)\b|\bretrying\b)"
+)
 _ERROR_WORD = re.compile(
     r"Error|ERROR|Exception|\berror[:!\]](?! *[\d.]+(?:[ ,]|$))|what\(\)|\b(?i:fail(?:ed|ure)?"
     r"|fatal|abort\w*|fault|cannot|can't|could not|unable|invalid|not found|no such|assert\w*"
@@ -61,6 +65,18 @@ def line_at(text: str, position: int) -> str:
         last_error = _LAST_ERROR.match(text[position : position + 2000])
         if last_error and clean(last_error[1]):
             return last_error[1].strip()
+    return _continued(line, text, end)
+
+
+def _continued(line: str, text: str, end: int) -> str:
+    """A message that ends in a colon goes on in the lines after `end`."""
+    if not line.endswith(":"):
+        return line
+    for following in text[end : end + 2000].splitlines()[:6]:
+        following = _PREFIX.sub("", following).strip()
+        if following.startswith("Traceback (most") or not line.endswith(":"):
+            break
+        line = f"{line} {following}".strip()
     return line
 
 
@@ -72,7 +88,11 @@ def exceptions(log: str) -> list[str]:
         line = log[start : start + 4000].partition("\n")[0]
         detail = _NCCL_DETAIL.match(log, start + len(line))
         if not is_warning(line) and not CONSEQUENCE.search(line):
-            found.append(_as_last_drawn(line) + (detail[0] if detail else ""))
+            message = _as_last_drawn(line)
+            if detail and detail[0]:
+                found.append(message + detail[0])
+            else:
+                found.append(_continued(message, log, start + len(line)))
     return found
 
 
@@ -94,12 +114,22 @@ def last_lines(log: str, without: Collection[str]) -> str:
     report = _TORCHRUN_REPORT.search(log)
     if report:
         log = log[: log.rfind("\n", 0, report.start()) + 1]
-    kept = []
+    kept, goes_on = [], False
     for raw in re.split(r"[\r\n]", log[-(2**17) :]):
         line = _PREFIX.sub("", raw[:2000])
-        if not (_NOISE.match(line) or CONSEQUENCE.search(line) or line in without):
+        is_noise = _NOISE.match(line.lstrip() if goes_on else line)
+        is_kept = not (is_noise or CONSEQUENCE.search(line) or line in without)
+        if is_kept:
             kept.append(line)
+        goes_on = is_kept and line.rstrip().endswith(":")
     return "\n".join(kept[-20:])
+
+
+def since_last_progress(text: str) -> str:
+    """The lines after the last that shows the program at work, and so past any earlier error."""
+    lines = text.splitlines()
+    working = [number for number, line in enumerate(lines) if _PROGRESS.search(line)]
+    return "\n".join(lines[working[-1] + 1 :]) if working else text
 
 
 def last_error_line(text: str) -> str:

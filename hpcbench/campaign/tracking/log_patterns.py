@@ -193,6 +193,17 @@ FROM_PROGRAM = (
         advice="use fewer loader workers, or add `ulimit -u hard` to slurm.setup",
     ),
     _shows(
+        "network",
+        r"\b429\b.{0,20}Too Many Requests|too many 429 error",
+        r"(?i:status(?:[ _]code)?|HTTP)\W{1,3}429\b",
+        meaning="the server limits requests, and every rank may be making its own",
+    ),
+    _shows(
+        "network",
+        "50[0234] Server Error: |HTTP Error 50[0234]: |Server error '50[0234] ",
+        r"HTTPS?ConnectionPool\(host='(?!localhost|127\.).*Read timed out",
+    ),
+    _shows(
         "environment",
         r"HTTPS?ConnectionPool\(host='(?!localhost|127\.).*Max retries exceeded",
         "urlopen error .*(Name or service|name resolution|unreachable|timed out)",
@@ -264,6 +275,12 @@ FROM_PROGRAM = (
 )
 """What the program ran into."""
 
+OFTEN_SURVIVED = re.compile(
+    "No module named|ImportError|command not found|cannot open shared object|undefined symbol"
+    "|CUDA_HOME|triton|Ninja|NET plugin|(?i:no (cuda|hip|rocm|nvidia|gpus))|OfflineMode"
+)
+"""Lines of `FROM_PROGRAM` that a program also prints when it does without something optional."""
+
 SECONDARY = (
     _shows("network", COLLECTIVE_TIMEOUT),
     _shows(
@@ -284,6 +301,10 @@ SECONDARY = (
         "[Ss]ocket\\w*: [Cc]onnect to .* (failed|returned)",
         "Failed to recv, got 0 bytes",
         "Gloo connectFullMesh failed",
+        "DEADLINE_EXCEEDED|DeadlineExceededError|[Bb]arrier timed out",
+        "UNAVAILABLE: .*(connect|Socket closed|heartbeat)|stopped sending heartbeats",
+        r"Socket Timeout|wait timeout after \d+ms|failed to pass monitoredBarrier",
+        "(?i:timed out|timeout).{0,40} waiting for .{0,20}(clients|peers?|ranks?|workers|tasks)\\b",
     ),
     _shows(
         "error",
