@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from hpcbench.launch.results.program_result import printed_measurement
+from hpcbench.launch.results.printed_result import Program, printed_measurement
 from hpcbench.slurm.planning import make_jobs
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand
@@ -26,7 +26,8 @@ def read(log: Path) -> tuple[float, float]:
     (job,) = make_jobs(spec, expand(spec), "cpu")
     assert job.workload.output
     started = time.process_time()
-    assert printed_measurement(job, job.workload.output, [log]).metrics.step_time_s == 0.9
+    timed = printed_measurement(Program.of(job), job.workload.output, [log])
+    assert timed.metrics.step_time_s == 0.9
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return time.process_time() - started, peak / (1e6 if sys.platform == "darwin" else 1e3)
 

@@ -1,6 +1,8 @@
 """What the user says about files that do not say it themselves."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from hpcbench.errors import InputError
 from hpcbench.spec import Scaling
@@ -21,6 +23,17 @@ class Options:
     column: str | None = None
     per_node: int | None = None
     size_column: str | None = None
+    output: tuple[tuple[str, Any], ...] = ()
+    """The keys of `workload.output`, for logs."""
 
     def nodes(self, size: int) -> int | None:
         return self.per_node and -(-size // self.per_node)
+
+
+def output_keys(output: str | Mapping[str, Any] | None) -> tuple[tuple[str, Any], ...]:
+    """`Options.output`, from a preset's name or the keys."""
+    keys = {"preset": output} if isinstance(output, str) else output or {}
+    for key, value in keys.items():
+        if not isinstance(value, str | int | float | None):
+            raise InputError(f"workload.output.{key}: takes one value")
+    return tuple((key, value) for key, value in keys.items() if value is not None)

@@ -69,6 +69,20 @@ def end_processes(mark: str, root: int | None = None, grace_s: float = 0) -> Non
         grace_s = 0
 
 
+def pause_processes(mark: str, root: int) -> None:
+    """Stop what `end_processes` would end, so that none of it sees another's end."""
+    paused: set[int] = set()
+    for _ in range(5):  # a process can fork while the others are being stopped
+        pids = _find(mark, root) - paused
+        if not pids:
+            return
+        # Parents first, as far as ids tell: a shell with job control goes on if its child stops.
+        for pid in sorted(pids):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGSTOP)
+        paused |= pids
+
+
 def oom_kills(root: Path = Path("/")) -> int:
     """How many processes of this one's control group the kernel has killed for memory."""
     with suppress(OSError):

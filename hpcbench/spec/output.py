@@ -51,6 +51,9 @@ class Output(Section):
     """Which figure counts. With `median` or `mean`, each match is taken as a step's."""
     skip: Whole | None = None
     """With `median` or `mean`, the first matches to leave out. By default, those of the warm-up."""
+    cumulative: bool | None = None
+    """Whether each time is a running total, whose differences are the steps'. By default, this is
+    seen from the times."""
     decimal: Annotated[Literal["point", "comma"], AnyCase] | None = None
     """The program's decimal mark. Without it, `5,000` is refused as ambiguous."""
 
@@ -87,6 +90,10 @@ class Output(Section):
             raise SettingError("workload.output.time_unit", "applies only with kind: time")
         if self.skip and self.use == "last":
             raise SettingError("workload.output.skip", "applies only with use: median or mean")
+        if self.cumulative and (self.kind != "time" or self.use == "last"):
+            raise SettingError(
+                "workload.output.cumulative", "applies only with kind: time and use: median or mean"
+            )
         if self.work == "steps" and self.per == "device":
             raise SettingError("workload.output.per", "all devices take each step; use per: job")
         return self
@@ -95,6 +102,11 @@ class Output(Section):
     def seconds(self) -> float:
         """The length of `time_unit`."""
         return _SECONDS[self.time_unit]
+
+    @property
+    def asks_for_last(self) -> bool:
+        """Whether `use: last` is stated, so that only the program's end gives the figure."""
+        return self.use == "last" and "use" in self.model_fields_set
 
     @property
     def reads_progress_bars(self) -> bool:

@@ -27,7 +27,7 @@ _PRECEDES = re.compile(
     r"|(?<![\w/])(?<!\d )(ms|msecs?|(?i:milli|micro)seconds)(?:(?:/|[ _]per[ _])\w+)?"  # ms/step 25
     r""")["']?\s*[:=]?\s*$"""
 )
-_PER = re.compile(rf"\s*[A-Za-z]*\s*(?:/\s*|per\s+)({_UNIT})\b")
+_PER = re.compile(rf"\s*+[A-Za-z]*\s*+(?:/\s*|per\s+)({_UNIT})\b")
 _NAMES_MILLISECONDS = re.compile(r"(?i)(?<![a-z\d])(?<!\d )(ms|msecs?|milliseconds?)(?![a-z])")
 _SMALLER_PART = re.compile(r"\s?(?:h|m|min)\s?[\d.]+\s?(?:s|m|sec|min)\b")
 _LARGER_PART = re.compile(r"(?<![\w.])(?:\d+h)?0*[1-9]\d*(?:h|m|min)( ?)$")

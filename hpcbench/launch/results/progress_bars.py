@@ -2,7 +2,8 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,6 +18,7 @@ _COUNT = re.compile(r"\b(\d{1,12})(?:/(\d{1,12}|\?) +\[?|[a-z]+ \[)(\d+(?::\d\d)
 _NOT_TRAINING = re.compile(
     r"(?i)loading|fetch|writing|saving|sanity|valid|\bval\b|eval|\btest|predict|tokeniz|\bmap\b"
 )
+_TRAINING = re.compile(r"(?i)epoch|train|steps?\b|iter")
 _ROUNDING = 0.005
 """Rates are printed with two decimals."""
 _TOLERANCE = 0.01
@@ -38,6 +40,8 @@ class Bar:
     total: int = 0
     rates: "array[float]" = field(default_factory=lambda: array("d"))
     """Steps per second."""
+    shows_training: bool = False
+    """Whether its title says so, or a loss was printed while it ran."""
     passes: int = 0
     duration_s: float = 0
     _first: int = 0
@@ -78,9 +82,53 @@ class Bar:
         self._first, self._clock_s, self._averaged = len(self.rates), 0, []
 
 
-def training_bar(lines: Iterable[str]) -> tuple[Bar, str]:
-    """The bar of the training steps, and a warning if it could be another."""
-    bars = [bar for bar in _bars(lines) if bar.rates]
+class Bars:
+    """The bars of a log that is read line by line."""
+
+    def __init__(self) -> None:
+        self._bars: dict[tuple[str, str], Bar] = {}
+        self._latest: Bar | None = None
+        self.updates = 0
+
+    def read(self, line: str) -> None:
+        if "/s" in line or "s/" in line:
+            self._read_bar(without_colours(line[:2000]).strip())
+        if self._latest and "loss" in line.lower():
+            self._latest.shows_training = True
+
+    def training_bar(self) -> tuple[Bar, str]:
+        """The bar of the training steps so far, and a warning if it could be another."""
+        bars = [deepcopy(bar) for bar in self._bars.values() if bar.rates]
+        for bar in bars:
+            bar.end_pass()
+        return _longest(bars)
+
+    def _read_bar(self, line: str) -> None:
+        rate = _RATE.search(line)
+        head = line[: rate.start()] if rate else line
+        title = title_match[1] if (title_match := _TITLE.match(head)) else ""
+        if _NOT_TRAINING.search(title) and not re.match(r"(?i)epoch|train", title):
+            self._latest = None
+            return
+        count = _COUNT.search(head)
+        step, total, clock = count.groups("") if count else ("0", "", "0")
+        # Programs put changing figures into a description, so only its first word names the bar.
+        key = re.split(r"[^A-Za-z]", title)[0] if count else "", total
+        if rate and float(rate[1]) > _ROUNDING:
+            if key not in self._bars:
+                is_named = bool(_TRAINING.match(title))
+                self._bars[key] = Bar(title, int(total.strip("?") or 0), shows_training=is_named)
+            bar = self._bars[key]
+            bar.add(int(step), parse_clock(clock) or 0, float(rate[1]), per_step=bool(rate[2]))
+            self._latest = bar if step != total else None
+            self.updates += 1
+        elif count and step == "0":
+            self._latest = self._bars.get(key)
+            if self._latest:
+                self._latest.end_pass()
+
+
+def _longest(bars: list[Bar]) -> tuple[Bar, str]:
     steps = [bar for bar in bars if not any(_counts_epochs(bar, other) for other in bars)]
     steps.sort(key=lambda bar: (bar.duration_s, len(bar.rates)), reverse=True)
     best, rival, *_ = *steps, Bar(), Bar()
@@ -90,31 +138,6 @@ def training_bar(lines: Iterable[str]) -> tuple[Bar, str]:
         f"workload.output: took the progress bar {_describe(best)}, but another, "
         f"{_describe(rival)}, ran nearly as long; if that one trains, give a pattern for it"
     )
-
-
-def _bars(lines: Iterable[str]) -> list[Bar]:
-    bars: dict[tuple[str, str], Bar] = {}
-    for line in lines:
-        if "/s" not in line and "s/" not in line:
-            continue
-        line = without_colours(line[:2000]).strip()
-        rate = _RATE.search(line)
-        head = line[: rate.start()] if rate else line
-        title = title_match[1] if (title_match := _TITLE.match(head)) else ""
-        if _NOT_TRAINING.search(title) and not re.match(r"(?i)epoch|train", title):
-            continue
-        count = _COUNT.search(head)
-        step, total, clock = count.groups("") if count else ("0", "", "0")
-        # Programs put changing figures into a description, so only its first word names the bar.
-        key = re.split(r"[^A-Za-z]", title)[0] if count else "", total
-        if rate and float(rate[1]) > _ROUNDING:
-            bar = bars.get(key) or bars.setdefault(key, Bar(title, int(total.strip("?") or 0)))
-            bar.add(int(step), parse_clock(clock) or 0, float(rate[1]), per_step=bool(rate[2]))
-        elif count and step == "0" and key in bars:
-            bars[key].end_pass()
-    for bar in bars.values():
-        bar.end_pass()
-    return list(bars.values())
 
 
 def _counts_epochs(outer: Bar, inner: Bar) -> bool:

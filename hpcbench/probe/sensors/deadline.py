@@ -16,9 +16,14 @@ def since_start_s(moment: float) -> float | None:
 
 
 def time_left_s() -> float:
-    """Seconds until the job is killed, less a reserve to finish in: a tenth, from 5 to 60 s."""
+    """Seconds until the job is killed, less a reserve to finish in."""
     deadline = float(os.environ.get(DEADLINE_VARIABLE) or 0)
     if not deadline:
         return math.inf
     limit_s = since_start_s(deadline) or math.inf
-    return deadline - time.time() - min(max(limit_s / 10, 5), 60)
+    return deadline - time.time() - reserve_s(limit_s)
+
+
+def reserve_s(limit_s: float) -> float:
+    """A tenth of the time limit, from 5 to 60 s."""
+    return min(max(limit_s / 10, 5), 60)

@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from hpcbench.errors import HpcbenchError
 from hpcbench.launch.results.printed_figures import read_figures
-from hpcbench.launch.results.program_result import printed_measurement
-from hpcbench.launch.results.progress_bars import training_bar
+from hpcbench.launch.results.printed_result import Program, printed_measurement
+from hpcbench.launch.results.progress_bars import Bars
 from hpcbench.slurm.planning import make_jobs
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand
@@ -54,7 +54,7 @@ def measured(text, output, *, gpus=1, batch=(), device="cpu", **workload):
     logs = [Path(f"node-{n}.log") for n, _ in enumerate(text.split("\f"))]
     for log, part in zip(logs, text.split("\f"), strict=True):
         log.write_bytes(part.encode())
-    return printed_measurement(job, job.workload.output, logs)._asdict()
+    return printed_measurement(Program.of(job), job.workload.output, logs)._asdict()
 
 
 def metrics(*arguments, **options):
@@ -147,7 +147,10 @@ def test_an_epochs_bar_is_not_taken_for_steps_under_accumulation():
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 59), st.integers(0, 300)), min_size=1))
 def test_any_updates_of_a_bar_give_positive_rates(updates):
     lines = [f"5%|#| {n}/3 [00:{s:02}<00:01, {rate / 100:.2f}it/s]" for n, s, rate in updates]
-    assert all(0 < rate < math.inf for rate in training_bar(lines)[0].rates)
+    bars = Bars()
+    for line in lines:
+        bars.read(line)
+    assert all(0 < rate < math.inf for rate in bars.training_bar()[0].rates)
 
 
 def test_other_releases_of_the_presets_programs():
