@@ -70,7 +70,7 @@ def _loader(case: Case) -> Iterator[Remedy]:
     message = f"Use {counted(wanted, 'loader worker')}, on {on_cores}."
     if wanted <= workers:
         message = f"Give the loader's {counted(workers, 'worker')} {on_cores}."
-    elif trial and trial.takes("loader_workers"):
+    elif not case.series.setup.is_program or (trial and trial.takes("loader_workers")):
         changes["workload.loader_workers"] = wanted
     else:
         message = f"Set `num_workers={wanted}` in the program's DataLoader, on {on_cores}."
