@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from hpcbench.analysis.loss.step import Step
 from hpcbench.analysis.machine import CPU_RANKS as CPU_RANKS
 from hpcbench.analysis.machine import GPUS as GPUS
 from hpcbench.analysis.machine import UNKNOWN, Machine
@@ -124,6 +125,7 @@ class Repeat:
     layout: tuple[tuple[str, int | None], ...] = ()
     """The degrees of parallelism that the run saw, by name."""
     exchanges: tuple[Exchange, ...] = ()
+    step: Step | None = None
     job_id: str | None = None
     finished: str | None = None
     machine: Machine = UNKNOWN
