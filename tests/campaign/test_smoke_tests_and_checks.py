@@ -106,7 +106,8 @@ def test_a_damaged_smoke_test_is_named_and_hinders_nothing(cluster, caplog):
 def test_a_check_that_is_stopped_cancels_its_job(cluster, monkeypatch, number):
     bench = Bench()
     wrap(monkeypatch, "scancel", f'kill -{int(number)} $PPID $$; exec $real "$@"')  # a second one
-    checker = start_check(bench)
+    # Under nohup, it would inherit that SIGHUP is ignored.
+    checker = start_check(bench, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
     checker.send_signal(number)
     assert checker.wait(120) == -number
     assert cluster.queue() == []

@@ -15,7 +15,7 @@ from support.commands import write_spec
 
 FAULTY = Path(__file__).with_name("faulty.py")
 AS_COMMAND = {"command": [sys.executable, "-S", str(FAULTY)], "device": "cpu"}
-AS_SCRIPT = {"script": str(FAULTY), "timing": "wall", "device": "cpu"}
+AS_SCRIPT = {"script": str(FAULTY), "timing": "wall", "device": "cpu", "writes": "starts"}
 ONE = "weak-g1-c1-r1"
 
 
