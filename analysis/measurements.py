@@ -1,5 +1,6 @@
 """What every reader produces: measurements, each with the set-up that names its series."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -131,6 +132,15 @@ class Repeat:
     machine: Machine = UNKNOWN
     campaign: Campaign | None = None
     attempt: Attempt | None = None
+
+    @property
+    def replicas(self) -> int:
+        """The ranks that get different data; all of them, unless the layout says otherwise."""
+        degrees = dict(self.layout)
+        replicate, shard = degrees.get("dp_replicate"), degrees.get("dp_shard")
+        if replicate and shard:
+            return replicate * shard
+        return max(self.size // math.prod(degrees.get(name) or 1 for name in ("tp", "pp", "cp")), 1)
 
     @property
     def batch(self) -> float | None:

@@ -150,9 +150,7 @@ def _larger_global_batch(case: Case, cause: str, factor: int) -> Remedy | None:
 
 def _split(repeat: Repeat, factor: int, most: float) -> tuple[float, int]:
     """The micro-batch and the passes in a step, with `factor` times the global batch."""
-    degrees = dict(repeat.layout)
-    replica = math.prod(degrees.get(name) or 1 for name in ("tp", "pp", "cp"))
-    samples = factor * (repeat.metrics.global_batch or 1) * replica / repeat.size
+    samples = factor * (repeat.metrics.global_batch or 1) / repeat.replicas
     passes = max(math.ceil(samples / most - 1e-6), 1)
     return samples / passes, passes
 
