@@ -1,6 +1,5 @@
 """What every reader produces: measurements, each with the set-up that names its series."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -135,12 +134,8 @@ class Repeat:
 
     @property
     def replicas(self) -> int:
-        """The ranks that get different data; all of them, unless the layout says otherwise."""
-        degrees = dict(self.layout)
-        replicate, shard = degrees.get("dp_replicate"), degrees.get("dp_shard")
-        if replicate and shard:
-            return replicate * shard
-        return max(self.size // math.prod(degrees.get(name) or 1 for name in ("tp", "pp", "cp")), 1)
+        """The ranks that get different data; all of them, unless the run says otherwise."""
+        return (self.step and self.step.replicas) or self.size
 
     @property
     def batch(self) -> float | None:

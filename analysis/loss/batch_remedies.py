@@ -57,8 +57,7 @@ def is_sharded(repeat: Repeat) -> bool:
 
 def _splits_layers(repeat: Repeat) -> bool:
     """Whether ranks exchange activations, which grow with the batch."""
-    degrees = dict(repeat.layout)
-    return any(degrees.get(name, 1) != 1 for name in ("tp", "cp"))
+    return repeat.replicas * (dict(repeat.layout).get("pp") or 1) < repeat.size
 
 
 def _more_accumulation(case: Case, cause: str, factor: int) -> Remedy:

@@ -147,9 +147,10 @@ def _less_traffic(case: Case) -> Iterator[Remedy]:
         return
     nodes = case.point.nodes or 1
     message = "Send less, as with gradients in bf16, or overlap the collectives with compute."
-    if case.degree("tp") > case.point.size // nodes:
+    split = case.point.size // case.first.replicas // case.degree("pp")
+    if split > case.point.size // nodes:
         message = "Keep tensor parallelism within a node, and use data parallelism between nodes."
-    elif case.degree("tp") > 1:
+    elif split > 1:
         message = "Lower the degree of tensor parallelism, if memory allows."
     elif nodes > 1:
         message += f" `hpcbench check --nodes {nodes}` shows whether a link is slow."

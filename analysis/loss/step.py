@@ -48,6 +48,7 @@ class Step:
     ranks: tuple[RankStep, ...] = ()
     """Empty unless every rank's compute is known."""
     why_incomplete: str | None = None
+    replicas: int | None = None
     loader_workers: int | None = None
     network: Network | None = None
 
@@ -72,6 +73,7 @@ class Step:
             comm_s=comm_s,
             ranks=ranks,
             why_incomplete=reason,
+            replicas=observed.replicas or result.asked.run.replicas,
             loader_workers=observed.ranks[0].loader_workers if observed.ranks else None,
             network=observed.network,
         )
