@@ -23,8 +23,6 @@ _OBEY_S = 3
 _ALL_LOGS_EVERY = 10
 _FEWEST_FOR_LAST = 10
 _ENOUGH_TO_REFUSE = 200
-_MOST_STEPS = 20_000
-"""The statistics take time, and of a flood of figures the first ones are enough."""
 
 
 class OutputWatch:
@@ -119,7 +117,7 @@ def judge(
             return Window(figures, "invalid"), 0
         return None, 1 + count // 8
 
-    firsts = np.flatnonzero(series.first_of_each_step())[: _MOST_STEPS + warm_up]
+    firsts = np.flatnonzero(series.first_of_each_step())
     floor = int(np.searchsorted(firsts, warm_up))
     costs = np.nan_to_num(series.costs[firsts])
     if floor >= len(costs):
@@ -140,8 +138,10 @@ def judge(
     on_gpu = job.workload.device != "cpu" and match_s is not None
     history = StepHistory(len(times), times, floor, time_left_s=time_left_s, on_gpu=on_gpu)
     decision = decide(rule, history)
-    if not decision.stopped_by or (output.use == "last" and not _is_steady(times, decision)):
+    if not decision.stopped_by:
         return None, max(1, decision.next_check - len(times))
+    if output.use == "last" and not _is_steady(times, decision):
+        return None, 1 + len(times) // 8
     return Window(figures, decision.stopped_by, int(firsts[decision.warmup])), 0
 
 

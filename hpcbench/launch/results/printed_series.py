@@ -201,7 +201,10 @@ def _only_rises(times: Numbers, rises: Mask) -> bool:
         return False
     if rises.all() and times[-1] >= 2.5 * times[0]:
         return True
-    return count >= _CERTAIN_RISES or (count >= _FEWEST_RISES and times.max() > 1.05 * times.min())
+    rises_evenly = count >= 3 and rises.all() and growth.max() < 1.3 * growth.min()
+    if rises_evenly or count >= _FEWEST_RISES:
+        return count >= _CERTAIN_RISES or bool(times.max() > 1.05 * times.min())
+    return False
 
 
 def _of_steady_rate(series: PrintedSeries) -> PrintedSeries:

@@ -109,6 +109,11 @@ def test_times_that_only_rise_need_the_spec_to_say_what_they_are(line):
     assert metrics(lines, TIME | {"cumulative": False}).step_time_s == pytest.approx(61.25)
 
 
+def test_a_few_slow_steps_after_a_long_compilation_may_be_a_total():
+    lines = [f"step {n} time {total}" for n, total in enumerate((600, 661, 719, 780))]
+    assert "workload.output.cumulative" in refusal(lines, TIME)
+
+
 def test_a_total_of_work_is_no_throughput():
     lines = [f"step {n} tokens {4096 * n}" for n in range(1, 60)]
     assert "running total" in refusal(lines, rate(r"tokens (\d+)"))
