@@ -1,15 +1,15 @@
 """A forecast from what the runs measured: a step is compute, plus the exchange it cannot hide.
 
-The largest run gives the all-reduce's bandwidth and latency between nodes, and so how long its
-exchange of gradients took. What the step lost to it gives the share that was hidden. A larger job
-exchanges for longer, and no more can be hidden than the backward pass lasts.
+The largest run gives the time of its collectives between nodes, or else the all-reduce's bandwidth
+and latency. What the step lost to them gives the share that was hidden. A larger job exchanges for
+longer, and no more can be hidden than the compute beside it lasts.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
+from hpcbench.analysis.forecasting import collectives
 from hpcbench.analysis.forecasting.loss import Loss
 from hpcbench.analysis.measurements import CPU_RANKS, Setup
 from hpcbench.analysis.points import Point
@@ -30,14 +30,14 @@ _SMALL_BATCH = 0.15
 def applies(setup: Setup, points: Sequence[Point]) -> bool:
     """Whether the largest point spans nodes, and recorded all that the model needs."""
     last = points[-1]
+    has_bandwidth = last.metrics.allreduce_bytes_per_s and _gradient_bytes(last)
     return bool(
         len(points) > 1
         and setup.method.is_verified
         and setup.scaling
         and (last.nodes or 1) > 1
         and all(point.time_s for point in points)
-        and last.metrics.allreduce_bytes_per_s
-        and _gradient_bytes(last)
+        and (collectives.are_timed(last) or (has_bandwidth and _is_data_parallel(last)))
         and (last.metrics.comm_s is not None or points[0].size == 1)
     )
 
@@ -84,18 +84,20 @@ class _Model:
 
     @property
     def _parallel(self) -> str:
-        return self.points[-1].measurements[0].parallel or "ddp"
+        seen = self.points[-1].measurements[0]
+        return "fsdp" if collectives.gathers_between_nodes(seen) else seen.parallel or "ddp"
 
     def _own_s(self, point: Point) -> float:
-        """A measured step without its exchange between nodes."""
-        first = self.points[0]
+        """A measured step without the communication that grows with the job."""
+        first, last = self.points[0], self.points[-1]
         if self._parallel == "hsdp" and self.setup.scaling == "weak":
             # The exchange inside a node stays as it is on one full node.
             full = point.size // (point.nodes or 1)
             if one_node := [p for p in self.points if p.size == full]:
                 return min(_step_s(one_node[0]), _step_s(point))
         if point.metrics.comm_s is not None:
-            return max(_step_s(point) - point.metrics.comm_s, 1e-3 * _step_s(point))
+            growing_s = point.metrics.comm_s * collectives.growing_share(point, last)
+            return max(_step_s(point) - growing_s, 1e-3 * _step_s(point))
         share = first.size / point.size if self.setup.scaling == "strong" else 1
         return min(_step_s(first) * share, _step_s(point))
 
@@ -115,10 +117,13 @@ class _Model:
         """The micro-batch and the number of them in a step, as a run of this size would have."""
         traits = dict(self.setup.identity)
         per_device = int(traits.get("batch.per_device", 1))
-        if (total := self.setup.global_batch) is None or total % size:
+        seen = self.points[-1].measurements[0]
+        # A job that is one replica grows by splitting that further.
+        replicas = max(size * seen.replicas // seen.size, 1) if seen.replicas > 1 else 1
+        if (total := self.setup.global_batch) is None or total % replicas:
             return per_device, int(traits.get("batch.grad_accum", 1))
         batch = BatchSpec.model_construct(per_device=per_device, global_=total)
-        return split_batch(batch, "strong", size, (size,))
+        return split_batch(batch, "strong", replicas, (replicas,))
 
     def _cover_s(self, size: int) -> float:
         """The compute that can run beside the exchange."""
@@ -127,6 +132,14 @@ class _Model:
         return 2 / 3 * self._compute_s(size) / self._split(size)[1]
 
     def _exchange_s(self, size: int) -> float:
+        last = self.points[-1]
+        passes = self._split(size)[1] / self._split(last.size)[1]
+        if collectives.are_timed(last):
+            return collectives.growing_s(last, size, passes)
+        return self._from_bandwidth_s(size) * (passes if self._parallel == "fsdp" else 1)
+
+    def _from_bandwidth_s(self, size: int) -> float:
+        """For runs that did not time their collectives: those that DDP or FSDP would make."""
         last = self.points[-1]
         per_node = last.size / (last.nodes or 1)
         gradients = _gradient_bytes(last)
@@ -151,20 +164,11 @@ class _Model:
         calls = sum(each.calls for each in between) or rounds * math.ceil(gradients / _BUCKET_BYTES)
         waits_s = latency_s * calls
         moves_s = transfer_s * rounds
-        if replayed := _replayed_s(last):
-            waits_s = min(waits_s, replayed / 2)
-            moves_s = replayed - waits_s
-        total_s = moves_s * (1 - 1 / peers) / (1 - 1 / known) + waits_s * hops
-        return total_s * (self._split(size)[1] / self._split(last.size)[1] if sharded else 1)
+        return moves_s * (1 - 1 / peers) / (1 - 1 / known) + waits_s * hops
 
 
-def _replayed_s(point: Point) -> float | None:
-    """The time of a step's own collectives between nodes, with no training beside them."""
-    times = [
-        sum(exchange.alone_s or 0 for exchange in each.exchanges if exchange.nodes > 1)
-        for each in point.measurements
-    ]
-    return fmean(times) if all(times) else None
+def _is_data_parallel(point: Point) -> bool:
+    return point.measurements[0].replicas == point.size
 
 
 def _gradient_bytes(point: Point) -> float:

@@ -28,14 +28,15 @@ LIBRARIES = (
 )
 
 
-def serve(address):
+def serve(address, *packages):
     """Returns a request in each fork. Exits when its standard input is closed."""
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(address)
     listener.listen(64)
     print("listening", flush=True)
     for library in LIBRARIES:
-        import_module(library)
+        if library.partition(".")[0] in packages:
+            import_module(library)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
@@ -110,4 +111,4 @@ def run(request, streams):
 
 
 if __name__ == "__main__":
-    run(*serve(sys.argv[1]))
+    run(*serve(*sys.argv[1:]))
