@@ -15,6 +15,7 @@ from typing import NamedTuple
 from hpcbench.campaign import plan
 from hpcbench.campaign.cancel import cancel
 from hpcbench.campaign.submit import start_campaign
+from hpcbench.campaign.submitting.job_script import without_job_script
 from hpcbench.campaign.tracking.run_status import RunStatus, Status
 from hpcbench.cluster.check import findings
 from hpcbench.cluster.check.records import Checkup, Connections, RankMeasurements
@@ -49,7 +50,7 @@ def check(spec: Spec | str | os.PathLike[str], *, nodes: int | None = None) -> C
 
     A fault of the cluster is one of the result's `findings`, not an exception.
     """
-    spec = plan.with_site_variables(as_spec(spec))
+    spec = without_job_script(plan.with_site_variables(as_spec(spec)))
     if nodes is not None and not 1 <= nodes <= MAX_NODES:
         raise InputError(f"--nodes: {nodes} is not from 1 to {MAX_NODES:,}")
     if spec.workload.device == "mps":

@@ -11,6 +11,7 @@ from typing import Any
 
 from hpcbench.atomic_files import write_once
 from hpcbench.campaign.plan import exported_cluster
+from hpcbench.campaign.submitting.job_script import read_script
 from hpcbench.errors import InputError
 from hpcbench.slurm.discovery import accounts_of, discover
 from hpcbench.slurm.gpu_memory import gpu_memory_of
@@ -58,11 +59,13 @@ def init(
     path: str | os.PathLike[str] = "bench.yaml",
     *,
     site: str | None = None,
+    job_script: str | os.PathLike[str] | None = None,
     overrides: Overrides = (),
 ) -> Path:
     """Write a commented starter spec, and return its path. It never overwrites a file.
 
-    `site` is a shipped site's name or a site file. Without one, the live cluster is asked.
+    `site` is a shipped site's name or a site file. Without one, the live cluster is asked. With a
+    `job_script`, the spec runs that, and takes its `slurm` section from it.
     """
     path = Path(path)
     exists = InputError(f"{path}: already exists; edit it, or give init another file name")
@@ -72,8 +75,45 @@ def init(
     if site:
         chosen = parse_overrides({"slurm.site": site}).values
         flags = SpecDocument(chosen | flags.values, {"slurm.site": "--site"} | flags.places)
+    if job_script:
+        flags.values |= parse_overrides({"workload.sbatch": str(job_script)}).values
+        flags.places["workload.sbatch"] = "--from"
     given = resolve(SpecDocument({}), path, flags)
+    text = (_for_job_script if given.workload.sbatch else _for_cluster)(given, path, flags)
 
+    # An override can conflict with the rest. Check before writing, to leave no unusable file.
+    spec = resolve(
+        SpecDocument(parse_document(text, str(path)).values, flags.places), path, SpecDocument({})
+    )
+    with spec.locating():
+        expand(spec)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not write_once(path, text):
+        raise exists
+    return path
+
+
+def _for_job_script(given: Spec, path: Path, flags: SpecDocument) -> str:
+    """Sizes that double up to the script's own, or to two nodes."""
+    request, script = given.slurm.request, Path(str(given.workload.sbatch))
+    assert request
+    key, most = "nodes", max(2, request.nodes)
+    if not read_script(given.workload).training.reaches_other_nodes:
+        key, most = "gpus", request.gpus
+    sizes = {key: sorted({2**power for power in range(most.bit_length())} | {most})}
+    if flags.values.keys() & {"grid.gpus", "grid.nodes"}:
+        sizes = {}
+    values: dict[str, Any] = {"name": script.stem, "workload": {}, "grid": sizes | {"repeats": 3}}
+    values["slurm"] = {"time": format_duration(given.slurm.time)}
+    for key, value in flags.values.items():
+        assign(values, key, value)
+    values["workload"]["sbatch"] = os.path.relpath(script, path.absolute().parent)
+    notes = _NOTES | {"workload.sbatch": "its #SBATCH lines are the defaults of slurm"}
+    examples = {"budget": _EXAMPLES["budget"]}
+    return "\n".join([_schema_line(), *_lines(values, "", notes, examples)]) + "\n"
+
+
+def _for_cluster(given: Spec, path: Path, flags: SpecDocument) -> str:
     cluster = given.slurm.cluster or exported_cluster()
     survey = take_survey(cluster)
     slurm = _slurm_section(given.slurm.model_copy(update={"cluster": cluster}), survey)
@@ -86,20 +126,11 @@ def init(
     if not {"batch", "batch.per_device"} & flags.values.keys() and (batch := _micro_batch(fitted)):
         values["batch"]["per_device"] = batch
         notes["batch.per_device"] = "fits the GPU, by estimate; or set your own"
+    if "grid.nodes" in flags.values:
+        del values["grid"]["gpus"]
     for key, value in flags.values.items():
         assign(values, key, value)
-    text = _render(values, fitted, accounts_of(survey), notes)
-
-    # An override can conflict with the rest. Check before writing, to leave no unusable file.
-    spec = resolve(
-        SpecDocument(parse_document(text, str(path)).values, flags.places), path, SpecDocument({})
-    )
-    with spec.locating():
-        expand(spec)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not write_once(path, text):
-        raise exists
-    return path
+    return _render(values, fitted, accounts_of(survey), notes)
 
 
 def starter_grid(gpus_per_node: int, limits: Limits) -> dict[str, Any]:
@@ -168,9 +199,11 @@ def _render(values: dict[str, Any], spec: Spec, accounts: list[str], notes: dict
         del examples["slurm.partition"]
     if not spec.workload.built_in:
         examples = {key: line for key, line in examples.items() if not key.startswith("workload.")}
-    schema = files("hpcbench.spec") / "schema.json"
-    lines = [f"# yaml-language-server: $schema={schema}", *_lines(values, "", notes, examples)]
-    return "\n".join(lines) + "\n"
+    return "\n".join([_schema_line(), *_lines(values, "", notes, examples)]) + "\n"
+
+
+def _schema_line() -> str:
+    return f"# yaml-language-server: $schema={files('hpcbench.spec') / 'schema.json'}"
 
 
 def _lines(

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hpcbench.campaign.submitting import plan_findings
+from hpcbench.campaign.submitting import job_script, plan_findings
 from hpcbench.errors import InputError, SettingError
 from hpcbench.findings import Finding
 from hpcbench.redaction import redact, redact_text
@@ -41,6 +41,8 @@ class Plan:
     limits: Limits = field(repr=False)
     findings: list[Finding]
     """What is doubtful about it. Whatever cannot work is an error instead."""
+    changes: list[Finding] = field(default_factory=list)
+    """How the runs of a job script differ from the script."""
 
     @property
     def runs(self) -> list[Run]:
@@ -81,6 +83,7 @@ class Plan:
                 "max": sum(array.billed for array in self.arrays),
             },
             "findings": [asdict(finding) for finding in self.findings],
+            "changes": [asdict(change) for change in self.changes],
         }
 
 
@@ -125,7 +128,7 @@ class Planner:
         """
         spec = spec.model_copy(update={"slurm": with_live_billing(spec.slurm, self.survey)})
         jobs = self.first_jobs(spec, runs, auto_device)
-        for job in one_per_variant(jobs):
+        for job in one_per_variant(sorted(jobs, key=lambda job: job.run.nodes)):
             self.check_workload(job)
         findings = list(plan_findings.of_spec(spec, jobs))
         if self.local:
@@ -140,7 +143,8 @@ class Planner:
                 f"{self._cluster} does not answer; `sacctmgr show cluster` lists the clusters",
             )
         findings += plan_findings.of_cluster(spec.slurm, self.survey)
-        return Plan(spec, jobs, self.arrays(spec, jobs), self.limits(spec.slurm), findings)
+        changes = list(job_script.changes_to(jobs[0])) if spec.workload.sbatch else []
+        return Plan(spec, jobs, self.arrays(spec, jobs), self.limits(spec.slurm), findings, changes)
 
     def first_jobs(self, spec: Spec, runs: Sequence[Run], auto_device: str) -> list[Job]:
         """The first attempt at each run. It is made once, unless the campaign's spec changes."""
@@ -152,6 +156,10 @@ class Planner:
 
     def check_workload(self, job: Job) -> None:
         check_workload(job.workload, None if self.local else job.slurm)
+        if self.local and job.workload.launch == "srun":
+            raise SettingError("workload.launch", "srun needs SLURM; with --local use torchrun")
+        if job.workload.sbatch:
+            job_script.check_job_script(job, local=self.local)
 
     def arrays(self, spec: Spec, jobs: Sequence[Job], committed: float = 0) -> list[Array]:
         """The jobs as arrays. Raises `SettingError` if they pass a limit or the spec's budget.
@@ -212,7 +220,8 @@ def default_folder(spec: Spec) -> Path:
 def with_site_variables(spec: Spec) -> Spec:
     """Adopt the SBATCH_ACCOUNT and the like that sites tell users to set, where the spec is silent.
 
-    Left in the environment, they would override the script.
+    Left in the environment, they would override the script. A job script is also fitted to the
+    cluster's nodes.
     """
     adopted: dict[str, Any] = {
         key: value
@@ -223,7 +232,8 @@ def with_site_variables(spec: Spec) -> Spec:
         adopted["cluster"] = cluster
     if reservation := os.environ.get("SBATCH_RESERVATION"):
         adopted["options"] = {"reservation": reservation} | spec.slurm.options
-    return spec.model_copy(update={"slurm": spec.slurm.model_copy(update=adopted)})
+    spec = spec.model_copy(update={"slurm": spec.slurm.model_copy(update=adopted)})
+    return job_script.fitted_to_nodes(spec)
 
 
 def exported_cluster() -> str | None:

@@ -129,6 +129,8 @@ def _open_or_start(
         device, workdir = _local_device(spec) if local else plan.ON_SLURM, str(Path.cwd())
     planned = planner.plan(spec, runs, device)
     log_findings(planned.findings)
+    for change in planned.changes:
+        logger.info("%s.", change)
     if not local:
         _check_from_here(planned, folder)
     if not (local or existing):

@@ -152,7 +152,7 @@ def _show_what_was_measured(status: Status) -> None:
     if not (result and result.observed.taken_as):
         return
     workload = status.campaign.spec.workload
-    program = Path(workload.script or "").name or workload.module or "the command"
+    program = Path(workload.main_file or "").name or workload.module or "the command"
     say(f"\nMeasured without changes to {program}:")
     for subject, explanation in result.explanations().items():
         say(f"- {subject}: {explanation}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import hpcbench
-from hpcbench.cli.options import Folder, Json, Set
+from hpcbench.cli.options import Arguments, Folder, Gpus, Json, Nodes, Set, with_flags
 from hpcbench.cli.output import print_json, reader_is_gone, say, styled, warn
 from hpcbench.text import counted
 
@@ -37,8 +37,12 @@ Wait = Annotated[
 @app.command()
 def submit(
     spec: Annotated[
-        Path, typer.Argument(metavar="SPEC", help="A spec file, or a campaign folder to add to.")
+        Path,
+        typer.Argument(metavar="SPEC", help="A spec file, a job script, or a campaign to add to."),
     ],
+    arguments: Arguments = None,
+    nodes: Nodes = None,
+    gpus: Gpus = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default runs/<name>.")] = None,
     local: Annotated[bool, typer.Option("--local", help="Run here, one run at a time.")] = False,
     wait: Wait = False,
@@ -51,12 +55,13 @@ def submit(
     from hpcbench.campaign.submit import stored_spec
     from hpcbench.store.folder import Campaign, is_campaign
 
+    overrides = with_flags(overrides, nodes, gpus, arguments)
     if is_campaign(spec):
         campaign = Campaign.open(spec, to_run=True)
-        loaded = stored_spec(campaign, overrides or ())
+        loaded = stored_spec(campaign, overrides)
         out, local = out or spec, local or campaign.manifest.local
     else:
-        loaded = hpcbench.load_spec(spec, overrides or ())
+        loaded = hpcbench.load_spec(spec, overrides)
     with _interruptible():
         status = hpcbench.submit(loaded, out, local=local, wait=wait, smoke=smoke)
     _finish(status, ended=local or wait)

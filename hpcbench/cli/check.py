@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hpcbench.cli.options import Json, Set, SpecFile
+from hpcbench.cli.options import Gpus, Json, Set, SpecFile, with_flags
 from hpcbench.cli.output import print_json, print_table, say, styled
 from hpcbench.text import counted, listing
 
@@ -22,19 +22,21 @@ _MOST_ROWS = 16
 def check(
     spec: SpecFile,
     nodes: Annotated[
-        int | None,
+        str | None,
         typer.Option(
             metavar="N", help="Whole nodes to use; by default 2. From 3, a slow one is named."
         ),
     ] = None,
+    gpus: Gpus = None,
     as_json: Json = False,
     overrides: Set = None,
 ) -> None:
     """Test the network, devices and cores in one short job."""
     import hpcbench
 
+    loaded = hpcbench.load_spec(spec, with_flags(overrides, None, gpus, None))
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        checkup = hpcbench.check(hpcbench.load_spec(spec, overrides or ()), nodes=nodes)
+        checkup = hpcbench.check(loaded, nodes=_largest(nodes))
     if as_json:
         print_json(checkup.to_json())
     else:
@@ -44,6 +46,14 @@ def check(
         _show_findings(checkup)
     if checkup.findings:
         raise typer.Exit(1)
+
+
+def _largest(nodes: str | None) -> int | None:
+    """`--nodes` may be the list that `submit` takes."""
+    try:
+        return None if nodes is None else max(map(int, nodes.split(",")))
+    except ValueError:
+        raise typer.BadParameter(f"{nodes!r} is not a number", param_hint="--nodes") from None
 
 
 def _show_ranks(checkup: "Checkup") -> None:

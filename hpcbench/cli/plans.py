@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hpcbench.cli.options import Json, Set, SpecFile
+from hpcbench.cli.options import Arguments, Gpus, Json, Nodes, Set, SpecFile, with_flags
 from hpcbench.cli.output import print_json, print_table, say
 from hpcbench.text import counted, short_number
 from hpcbench.units import format_duration, format_memory
@@ -22,6 +22,9 @@ _MOST_ROWS = 40
 @app.command()
 def plan(
     spec: SpecFile,
+    arguments: Arguments = None,
+    nodes: Nodes = None,
+    gpus: Gpus = None,
     as_json: Json = False,
     scripts: Annotated[bool, typer.Option("--scripts", help="Show the batch scripts.")] = False,
     overrides: Set = None,
@@ -29,13 +32,17 @@ def plan(
     """Show a spec's runs and worst-case cost. Submits nothing."""
     import hpcbench
 
-    planned = hpcbench.plan(hpcbench.load_spec(spec, overrides or ()))
+    planned = hpcbench.plan(hpcbench.load_spec(spec, with_flags(overrides, nodes, gpus, arguments)))
     if as_json:
         print_json(planned.to_json())
         return
     on_cpu = planned.spec.workload.device == "cpu"
     _show_points(planned, "CPU ranks" if on_cpu else "GPUs")
     _show_arrays(planned, "rank" if on_cpu else "GPU")
+    if planned.changes:
+        say("\nThe job script runs as it is, but for this:")
+    for change in planned.changes:
+        say(f"- {change}.")
     _show_cost(planned, "rank-hours" if on_cpu else "GPU-hours")
     for number, script in enumerate(planned.scripts() if scripts else (), start=1):
         print(f"\n# ---- array {number} ----\n{script}", end="")
@@ -54,7 +61,10 @@ def _show_points(planned: "Plan", size: str) -> None:
         ]
         for run in points
     ]
-    _print_first_rows(["point", size, "nodes", "cores", "batch × accum", "global batch"], rows)
+    header = ["point", size, "nodes", "cores", "batch × accum", "global batch"]
+    if planned.spec.workload.sbatch and not planned.jobs[0].states_batch:
+        header, rows = header[:-2], [row[:-2] for row in rows]  # only its runs will show the batch
+    _print_first_rows(header, rows)
 
 
 def _show_arrays(planned: "Plan", device: str) -> None:
@@ -78,7 +88,7 @@ def _show_cost(planned: "Plan", unit: str) -> None:
     say(f"\nIf every job runs to its time limit: {_cost(planned.arrays, unit)}.")
     if budget:
         say(f"The budget is {short_number(budget)} {unit}.")
-    if len(planned.runs) > planned.spec.grid.repeats:
+    if len(planned.runs) > planned.spec.grid.repeats and not planned.spec.workload.sbatch:
         other = str(not planned.spec.slurm.pack).lower()
         say(f"With slurm.pack: {other} it would be {_cost(planned.with_pack_inverted(), unit)}.")
 

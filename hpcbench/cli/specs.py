@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hpcbench.cli.options import Set
+from hpcbench.cli.options import Gpus, Nodes, Set, with_flags
 from hpcbench.cli.output import say, warn
 
 app = typer.Typer()
@@ -30,14 +30,24 @@ def init(
             autocompletion=_site_names,
         ),
     ] = None,
+    job_script: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="SCRIPT", help="Your job script, to run as it is."),
+    ] = None,
+    nodes: Nodes = None,
+    gpus: Gpus = None,
     overrides: Set = None,
 ) -> None:
     """Write a starter spec that fits your cluster."""
     import hpcbench
     from hpcbench.slurm.discovery import is_mig_slice
 
-    slurm = hpcbench.load_spec(hpcbench.init(file, site=site, overrides=overrides or ())).slurm
-    if slurm.site != "generic":
+    flags = with_flags(overrides, nodes, gpus, None)
+    hpcbench.init(file, site=site, job_script=job_script, overrides=flags)
+    slurm = hpcbench.load_spec(file).slurm
+    if job_script:
+        say(f"Wrote {file} for {job_script}.")
+    elif slurm.site != "generic":
         say(f"Wrote {file} for {slurm.site}.")
     elif slurm.cpus_per_node:
         gpus = "no GPUs" if slurm.gpu_request == "none" else f"{slurm.gpus_per_node} GPUs"

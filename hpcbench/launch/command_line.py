@@ -29,9 +29,10 @@ def command_line(job: Job, launch: Launch) -> list[str]:
     """What the conductor runs: the launcher of each node, through srun unless it is local."""
     slurm, container = job.slurm, job.slurm.container
     launcher = [sys.executable, "-u", "-P", "-m", "hpcbench.launch.node"]
-    if launch.allocation.local:
+    kind, shared = launcher_of(job, launch), launch.allocation.shared
+    if launch.allocation.local or not kind.uses_srun:
         return launcher
-    srun = srun_command(slurm, job.resources, shared=launch.allocation.shared)
+    srun = srun_command(slurm, job.resources, shared=shared, task_per_rank=kind.task_per_rank)
     if launch.allocation.shared:
         srun.append(f"--nodelist={','.join(launch.allocation.hosts)}")
     if container and container.runtime == "pyxis":
@@ -41,21 +42,25 @@ def command_line(job: Job, launch: Launch) -> list[str]:
 
 
 def node_input(job: Job, launch: Launch) -> str:
-    """All that a node's launcher needs to know."""
+    """All that a node's launcher needs to know. The launcher's own files are written first."""
     launcher = launcher_of(job, launch)
     environment = _environment(launcher)
     bind = job.slurm.bind
     if bind == "gpu" and not launcher.binds_each_rank:
         bind = "auto"
+    if launcher.task_per_rank or not launcher.uses_srun:
+        bind = "none"  # srun binds the tasks
+    workdir = job.slurm.option("chdir") if job.workload.sbatch else None
     return json.dumps(
         {
             "folder": str(launch.folder),
-            "workdir": job.workdir,
-            "hosts": launch.allocation.hosts,
+            "workdir": workdir or job.workdir,
+            "hosts": launch.allocation.hosts[: None if launcher.uses_srun else 1],
+            "task_per_rank": launcher.task_per_rank,
             "mark": launch.mark,
             "command": [*_prefix(job, launch), *launcher.command()],
             "env": environment,
-            "python_path": str(PROBE_FOLDER),
+            "python_path": str(PROBE_FOLDER) if launcher.uses_srun else None,
             # Loader workers fork after NCCL has started, which Slingshot's driver must be told.
             "unless_set": {"CXI_FORK_SAFE": "1", "CXI_FORK_SAFE_HP": "1"},
             "over_image": containers.overriding([*environment, *job.slurm.env])
@@ -68,7 +73,7 @@ def node_input(job: Job, launch: Launch) -> str:
             "cpus": job.resources.cpus_per_node,
             "granted": launch.allocation.cores,
             "bind": bind,
-            "routes": launch.routes,
+            "routes": launch.routes if launcher.uses_srun else [],
             "port": launch.probe_port,
             "rendezvous": launcher.needs_rendezvous(),
         }
@@ -87,19 +92,28 @@ def _entered_file(folder: Path, node: int | str) -> str:
 
 def _environment(launcher: Launcher) -> dict[str, str]:
     job, launch = launcher.job, launcher.launch
-    defaults = {
-        "HF_HUB_OFFLINE": "1",
-        "HF_DATASETS_OFFLINE": "1",
-        "TOKENIZERS_PARALLELISM": "false",
-        "PYTHONUNBUFFERED": "1",
-        "PYTHONFAULTHANDLER": "1",
-        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "2",
-        # Left alone, torchrun gives two ranks one thread each, and a single rank every core.
-        "OMP_NUM_THREADS": str(job.threads),
-        "MKL_NUM_THREADS": str(job.threads),
-        **protection.guard_environment(job, launch.folder),
-    }
+    defaults = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+    meeting_place = {}
+    if launcher.uses_srun:  # a job script sets whichever of these it wants
+        defaults |= {
+            "HF_HUB_OFFLINE": "1",
+            "HF_DATASETS_OFFLINE": "1",
+            "TOKENIZERS_PARALLELISM": "false",
+            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "2",
+            # Left alone, torchrun gives two ranks one thread each, and a single rank every core.
+            "OMP_NUM_THREADS": str(job.threads),
+            "MKL_NUM_THREADS": str(job.threads),
+        }
+        meeting_place = {"MASTER_ADDR": launch.address, "MASTER_PORT": str(launch.port)}
+    guard = protection.guard_environment(job, launch.folder)
     settings = probe_settings(job, launch.folder)
+    for_the_probe = {
+        **{name: value for name, value in guard.items() if name not in job.slurm.env},
+        SETTINGS_VARIABLE: settings.to_json() if settings else "",
+        ATTEMPT_VARIABLE: str(launch.folder),
+        STARTED_VARIABLE: str(launch.started),
+        DEADLINE_VARIABLE: str(launch.started + job.resources.time_s),
+    }
     return {
         **launcher.environment(),
         **launch.variables,
@@ -107,12 +121,8 @@ def _environment(launcher: Launcher) -> dict[str, str]:
         # On SLURM the batch script has set slurm.env already, and its set-up may have built on it.
         **(job.slurm.env if launch.allocation.local else {}),
         **{f"HPCBENCH_{name.upper()}": value for name, value in launcher.placeholders.items()},
-        "MASTER_ADDR": launch.address,
-        "MASTER_PORT": str(launch.port),
-        SETTINGS_VARIABLE: settings.to_json() if settings else "",
-        ATTEMPT_VARIABLE: str(launch.folder),
-        STARTED_VARIABLE: str(launch.started),
-        DEADLINE_VARIABLE: str(launch.started + job.resources.time_s),
+        **meeting_place,
+        **launcher.prepare(for_the_probe),
     }
 
 

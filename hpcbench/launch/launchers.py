@@ -1,18 +1,26 @@
 """How a program is started on each of its nodes. No launcher has any measuring code."""
 
 import json
+import shutil
+import subprocess
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
 from hpcbench.launch import torchrun
 from hpcbench.launch.attempt import Launch
+from hpcbench.launch.job_script import files
 from hpcbench.launch.node import NODE_RANK
 from hpcbench.launch.rank import ARGUMENTS_VARIABLE
 from hpcbench.probe import site
+from hpcbench.probe.job_script.launchers import PLACE_VARIABLE, Place
 from hpcbench.redaction import credentials
+from hpcbench.spec.job_script.script import JobScript
 from hpcbench.store import program
 from hpcbench.store.job import Job
 
@@ -32,6 +40,10 @@ class Launcher(ABC):
     binds_each_rank: ClassVar[bool] = False
     """If not, a node's ranks can only be bound to their cores together."""
 
+    uses_srun: ClassVar[bool] = True
+    """If not, it runs once, on the first node, and starts its own steps."""
+    task_per_rank: ClassVar[bool] = False
+
     @abstractmethod
     def command(self) -> list[str]:
         """What each node runs."""
@@ -39,6 +51,10 @@ class Launcher(ABC):
     def environment(self) -> dict[str, str]:
         """Variables that only this launcher needs."""
         return {}
+
+    def prepare(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """Write any files that it needs. Returns those of the probe's variables to export."""
+        return dict(variables)
 
     def needs_rendezvous(self) -> bool:
         """Whether the program must fail if a node cannot reach the first one."""
@@ -57,6 +73,12 @@ class Launcher(ABC):
     def arguments(self) -> list[str]:
         return program.fill(self.job.workload.args, self.placeholders)
 
+    def _place(self) -> dict[str, str]:
+        """For a program that starts or joins its ranks by itself."""
+        launch, ranks = self.launch, self.job.run.ranks_per_node
+        place = Place(list(launch.allocation.hosts), ranks, launch.address, launch.port)
+        return {PLACE_VARIABLE: place.to_json()}
+
 
 class Command(Launcher):
     """`workload.command`, once on each node."""
@@ -68,7 +90,69 @@ class Command(Launcher):
         return "master_addr" in self.job.workload.command_line.lower()
 
 
-class Torchrun(Launcher):
+class Sbatch(Launcher):
+    """`workload.sbatch`: the user's job script, as sbatch would run it at this size."""
+
+    uses_srun = False
+
+    @cached_property
+    def script(self) -> JobScript:
+        copy = program.script_copy(self.launch.campaign, self.job)
+        assert copy
+        return JobScript.read(copy, Path(self.job.workdir), self.arguments)
+
+    def prepare(self, variables: Mapping[str, str]) -> dict[str, str]:
+        carried = {**variables, **self._place()}
+        files.write_files(self.script, self.job, self.launch.folder, PROBE_FOLDER, carried)
+        return {name: value for name, value in variables.items() if not name.startswith("_")}
+
+    def command(self) -> list[str]:
+        return files.command(self.script, self.job, self.launch.folder, self.arguments)
+
+    def needs_rendezvous(self) -> bool:
+        return False
+
+
+class Python(Launcher):
+    """A script or a module, once on each node, where it starts its own ranks."""
+
+    def command(self) -> list[str]:
+        return [python_of(self.job), "-u", *self._rank()]
+
+    def environment(self) -> dict[str, str]:
+        return self._secret_arguments() | self._place()
+
+    def _rank(self) -> list[str]:
+        arguments = [] if self._holds_secret() else self.arguments
+        return [START, "hpcbench.launch.rank", *self._program(), *arguments]
+
+    def _secret_arguments(self) -> dict[str, str]:
+        if not self._holds_secret():
+            return {}
+        escaped = json.dumps(NODE_RANK).strip('"')
+        return {ARGUMENTS_VARIABLE: json.dumps(self.arguments).replace(escaped, NODE_RANK)}
+
+    def _program(self) -> list[str]:
+        workload = self.job.workload
+        if workload.script:
+            return [str(program.script_copy(self.launch.campaign, self.job)), workload.script]
+        if workload.module:
+            return ["--module", workload.module]
+        return ["--own", "hpcbench.workloads"]
+
+    def _holds_secret(self) -> bool:
+        """Whether the arguments must stay off the command lines, which any user can read."""
+        arguments = program.fill(self.job.workload.args, program.grid_values(self.job))
+        return any(credentials({"args": arguments}))
+
+
+class Srun(Python):
+    """A script or a module as one of srun's tasks for each rank."""
+
+    task_per_rank = True
+
+
+class Torchrun(Python):
     """A script, a module or a built-in workload, once for each rank."""
 
     binds_each_rank = True
@@ -85,39 +169,44 @@ class Torchrun(Launcher):
         if job.slurm.container:
             # One node may still be importing the image when the usual 10 minutes are over.
             options.append(f"--rdzv-conf=timeout={job.resources.time_s}")
-        rank = [START, "hpcbench.launch.rank", *self._program()]
-        if not self._holds_secret():
-            rank += self.arguments
+        options += job.slurm.torchrun_args
         # After `--`, torchrun takes no argument of the script's for an abbreviation of its own.
-        return [python_of(job), torchrun.__file__, *options, *job.slurm.torchrun_args, "--", *rank]
+        return [python_of(self.job), torchrun.__file__, *options, "--", *self._rank()]
 
     def environment(self) -> dict[str, str]:
-        variables = {}
-        if self._holds_secret():
-            escaped = json.dumps(NODE_RANK).strip('"')
-            variables[ARGUMENTS_VARIABLE] = json.dumps(self.arguments).replace(escaped, NODE_RANK)
+        variables = self._secret_arguments()
         if self.job.slurm.bind == "gpu":
             variables[torchrun.BIND_VARIABLE] = str(self.job.run.cpus_per_gpu)
         return variables
 
-    def _program(self) -> list[str]:
-        workload = self.job.workload
-        if workload.script:
-            return [str(program.script_copy(self.launch.campaign, self.job)), workload.script]
-        if workload.module:
-            return ["--module", workload.module]
-        return ["--own", "hpcbench.workloads"]
-
-    def _holds_secret(self) -> bool:
-        """Whether the arguments must stay off the command lines, which any user can read."""
-        arguments = program.fill(self.job.workload.args, program.grid_values(self.job))
-        return any(credentials({"args": arguments}))
-
 
 def launcher_of(job: Job, launch: Launch) -> Launcher:
-    return Command(job, launch) if job.workload.command else Torchrun(job, launch)
+    workload = job.workload
+    if workload.sbatch:
+        return Sbatch(job, launch)
+    if workload.command:
+        return Command(job, launch)
+    by_name = {"torchrun": Torchrun, "srun": Srun, "python": Python}
+    return by_name[workload.launch](job, launch)
 
 
 def python_of(job: Job) -> str:
     """The Python that runs the ranks."""
     return job.slurm.python or ("python" if job.slurm.container else sys.executable)
+
+
+def set_ups_python(job: Job) -> str | None:
+    """Inside the job: the Python that its modules or set-up put first, if it can run the ranks."""
+    slurm = job.slurm
+    python = shutil.which("python") or shutil.which("python3")
+    if not (python and (slurm.modules or slurm.setup)) or slurm.container:
+        return None
+    is_environment = Path(python).parents[1].joinpath("pyvenv.cfg").exists()
+    is_environment |= Path(python).parents[1].joinpath("conda-meta").exists()
+    if is_environment and job.workload.launch != "torchrun" and not job.workload.requires_steps:
+        return python  # as for JAX
+    has_torch = "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))"
+    with suppress(OSError, subprocess.SubprocessError):
+        subprocess.run([python, "-c", has_torch], capture_output=True, check=True, timeout=120)
+        return python
+    return None

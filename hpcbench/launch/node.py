@@ -38,6 +38,13 @@ DISK_FULL_STATUS = 74
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 _POLL_S = 0.25
+_AS_TORCHRUN = {
+    "RANK": "SLURM_PROCID",
+    "LOCAL_RANK": "SLURM_LOCALID",
+    "GROUP_RANK": "SLURM_NODEID",
+    "WORLD_SIZE": "SLURM_NTASKS",
+    "LOCAL_WORLD_SIZE": "HPCBENCH_GPUS_PER_NODE",
+}
 
 
 def main() -> None:
@@ -87,11 +94,12 @@ def _run_program(
     launch: dict[str, Any], rank: int, must_stop: Callable[[], bool]
 ) -> dict[str, Any]:
     """Run it to its end, or until it must stop. Returns fields of a `NodeEnd`."""
-    mark = f"{launch['mark']}/{rank}/"
+    task = os.environ["SLURM_LOCALID"] if launch.get("task_per_rank") else "0"
+    mark = f"{launch['mark']}/{rank}/{task}/"
     command = [word.replace(NODE_RANK, str(rank)) for word in launch["command"]]
     environment = _environment(launch, rank, mark)
     path = Path(launch["folder"], f"node-{rank}.log")
-    meter = TrafficMeter(environment, path) if len(launch["hosts"]) > 1 else None
+    meter = TrafficMeter(environment, path) if len(launch["hosts"]) > 1 and task == "0" else None
     with path.open("ab", buffering=0) as log:
         started = time.monotonic()
         try:
@@ -123,6 +131,8 @@ def _run_program(
 def _environment(launch: dict[str, Any], rank: int, mark: str) -> dict[str, str]:
     own = {key: text.replace(NODE_RANK, str(rank)) for key, text in launch["env"].items()}
     environment = {**launch["unless_set"], **os.environ, **own, processes.MARK: mark}
+    if launch.get("task_per_rank"):
+        environment |= {name: environment[source] for name, source in _AS_TORCHRUN.items()}
     folder = launch.get("python_path")
     if launch["over_image"]:
         environment[EXPORTS] = _exports(launch["over_image"], environment, folder)

@@ -1,6 +1,6 @@
 """Runs one rank's program as Python would, and records the exception that ends it.
 
-torchrun starts it in the user's Python, so it needs only the standard library. Its arguments are:
+It runs in the user's Python, so it needs only the standard library. Its arguments are:
 
     --module MODULE [ARG ...]   as `python -m`
     COPY ORIGINAL [ARG ...]     the script's copy runs, as if it were the original
@@ -32,9 +32,14 @@ def main() -> None:
     try:
         _run_rank(sys.argv[1], sys.argv[2:])
     except BaseException as error:
-        if not failures.is_success(error) and os.getpid() == own_pid:
+        if not failures.is_success(error) and os.getpid() == own_pid and _is_a_rank():
             failures.record(error)
         raise
+
+
+def _is_a_rank() -> bool:
+    """If not, it is the one process of its node, and starts the ranks itself."""
+    return "GROUP_RANK" in os.environ
 
 
 def _run_rank(kind: str, arguments: list[str]) -> None:
@@ -45,9 +50,13 @@ def _run_rank(kind: str, arguments: list[str]) -> None:
     if kind == "--own":
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
         return
-    rank_guards.name_ranks_as_srun_would()
-    rank_guards.redirect_rendezvous()
-    with rank_guards.requiring_steps(session.start()):
+    is_a_rank = _is_a_rank()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        rank_guards.name_ranks_as_srun_would()
+        rank_guards.redirect_rendezvous()
+    if is_a_rank:
+        rank_guards.watch_for_own_ranks()
+    with rank_guards.requiring_steps(session.start() if is_a_rank else None):
         if kind == "--module":
             sys.path.insert(0, str(Path.cwd()))
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -12,13 +12,19 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from hpcbench.errors import HpcbenchError
 from hpcbench.probe import failures
 from hpcbench.probe.attach.imports import on_import
 from hpcbench.probe.attach.session import NoStepError, Session, module_running_in
+from hpcbench.probe.rank_sync import has_group
+from hpcbench.probe.settings import ATTEMPT_VARIABLE
+
+OWN_RANKS = "own-ranks"
+"""An empty file in the attempt's folder, left by a rank that was about to start ranks."""
 
 _AS_SRUN_NAMES_THEM = {
     "SLURM_PROCID": "RANK",
@@ -26,21 +32,16 @@ _AS_SRUN_NAMES_THEM = {
     "SLURM_NTASKS": "WORLD_SIZE",
     "SLURM_NPROCS": "WORLD_SIZE",
     "SLURM_NTASKS_PER_NODE": "LOCAL_WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS": "WORLD_SIZE",
+    "SLURM_CPUS_PER_TASK": "HPCBENCH_CPUS_PER_GPU",
 }
 _POLL_S = 0.25
 
 
 class OwnRanksError(HpcbenchError):
-    """Each of torchrun's ranks would start a whole set of ranks."""
+    """Ends the first start of a script that calls `mp.spawn`."""
 
     failure_cause = "error"
-
-    def __init__(self) -> None:
-        super().__init__(
-            "the script starts its own ranks with torch.multiprocessing, but torchrun has already "
-            "started it once per rank. Have it call its worker function with the LOCAL_RANK "
-            "variable instead (in Lightning, use the strategy ddp), or run it as workload.command"
-        )
 
 
 def name_ranks_as_srun_would() -> None:
@@ -48,6 +49,9 @@ def name_ranks_as_srun_would() -> None:
     if "SLURM_PROCID" in os.environ:
         for name, source in _AS_SRUN_NAMES_THEM.items():
             os.environ[name] = os.environ.get(source, "1")
+        tasks, nodes = os.environ["SLURM_NTASKS_PER_NODE"], os.environ.get("HPCBENCH_NODES", "1")
+        per_node = tasks if nodes == "1" else f"{tasks}(x{nodes})"
+        os.environ["SLURM_TASKS_PER_NODE"] = os.environ["SLURM_STEP_TASKS_PER_NODE"] = per_node
 
 
 def redirect_rendezvous() -> None:
@@ -74,7 +78,6 @@ def requiring_steps(session: Session | None) -> Iterator[None]:
         yield
         return
     own_pid = os.getpid()
-    on_import({"torch.multiprocessing": partial(_refuse_own_ranks, session)})
     threading.Thread(target=_await_first_step, args=(session,), daemon=True).start()
     error = None
     try:
@@ -90,18 +93,35 @@ def requiring_steps(session: Session | None) -> Iterator[None]:
                 raise NoStepError("the script ended without one") from None
 
 
-def _refuse_own_ranks(session: Session, multiprocessing: Any) -> None:
-    own_pid, start = os.getpid(), multiprocessing.start_processes
+def watch_for_own_ranks() -> None:
+    """Each rank would start a whole set of ranks, so the conductor starts the program anew."""
+    own_pid, has_optimizer = os.getpid(), threading.Event()
 
-    @wraps(start)
-    def start_helpers(*args: Any, **kwargs: Any) -> Any:
-        # Processes that are started after an optimizer was made are helpers, not ranks.
-        if session.watching and not session.loop and os.getpid() == own_pid:
-            raise OwnRanksError
-        return start(*args, **kwargs)
+    def watch_optimizers(module: Any) -> None:
+        initialize = module.Optimizer.__init__
 
-    for module in (multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
-        vars(module)["start_processes"] = start_helpers
+        @wraps(initialize)
+        def note_and_initialize(*args: Any, **kwargs: Any) -> None:
+            has_optimizer.set()
+            initialize(*args, **kwargs)
+
+        module.Optimizer.__init__ = note_and_initialize
+
+    def watch_processes(multiprocessing: Any) -> None:
+        start = multiprocessing.start_processes
+
+        @wraps(start)
+        def start_helpers(*args: Any, **kwargs: Any) -> Any:
+            # Those of a process that has an optimizer or a process group are helpers, not ranks.
+            if not (has_optimizer.is_set() or has_group()) and os.getpid() == own_pid:
+                Path(os.environ[ATTEMPT_VARIABLE], OWN_RANKS).touch()
+                raise OwnRanksError("the script starts its own ranks, so it runs once on each node")
+            return start(*args, **kwargs)
+
+        for module in (multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
+            vars(module)["start_processes"] = start_helpers
+
+    on_import({"torch.optim.optimizer": watch_optimizers, "torch.multiprocessing": watch_processes})
 
 
 def _await_first_step(session: Session) -> None:

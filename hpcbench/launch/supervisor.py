@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -16,16 +16,20 @@ from hpcbench.cluster.kit.reachability import answering, routes
 from hpcbench.findings import Finding
 from hpcbench.launch import protection
 from hpcbench.launch.allocation import (
-    Allocation,
     step_environment,
     time_limit_signal,
     unused_python,
 )
 from hpcbench.launch.attempt import Ending, Launch, RunningAttempt
 from hpcbench.launch.command_line import command_line, entered_files, node_input
+from hpcbench.launch.job_script.watching import note_unguarded_process
+from hpcbench.launch.launchers import set_ups_python
 from hpcbench.launch.processes import end_processes, exit_status
+from hpcbench.launch.rank_guards import OWN_RANKS
 from hpcbench.launch.results import rank_reports, recording
-from hpcbench.probe.settings import FACTS, PROGRESS
+from hpcbench.probe.facts import RankReport
+from hpcbench.probe.job_script import marks
+from hpcbench.probe.settings import FACTS, PROGRESS, STOPPED
 from hpcbench.slurm import client
 from hpcbench.store import attempt_files
 from hpcbench.store.attempt_files import LAUNCH_LOG, StopReason
@@ -41,32 +45,37 @@ _TEARDOWN = timedelta(seconds=15)
 
 def run_program(attempt: RunningAttempt) -> Ending:
     """The work of an ordinary attempt."""
-    job, folder, allocation = attempt.job, attempt.folder, attempt.allocation
+    job, folder = attempt.job, attempt.folder
     if edited := edited_modules(job):
         return Ending(1, "edit", f"{edited[0]} was changed after the run was submitted")
     if not has_intact_copy(folder.parents[2], job):
-        return Ending(1, "lost", f"the campaign's copy of {job.workload.script} is gone or damaged")
-    _warn_of_python(job, folder, allocation)
+        script = job.workload.main_file
+        return Ending(1, "lost", f"the campaign's copy of {script} is gone or damaged")
+    started_as = _with_set_ups_python(attempt)
     protection.prepare(folder)
     try:
-        status, stopped = _run(attempt)
+        status, stopped = _run(attempt, started_as)
+        if (folder / OWN_RANKS).exists() and not attempt.told_to_stop():
+            status, stopped = _run(attempt, _once_per_node(started_as, folder))
         refusal = protection.refusal(folder)
     finally:
         protection.clean_up(folder)
     if refusal and not (folder / RESULT).exists():
         return Ending(1, "protected-file", refusal)
+    if (needed_edit := marks.refusal(folder)) and not (folder / RESULT).exists():
+        return Ending(1, "edit", needed_edit)
     exited_with_0 = status == 0 and not stopped
     if not (folder / RESULT).exists():
         reports = rank_reports.last_reports(folder, job.run.gpus, exited_with_0=exited_with_0)
         if reports:
-            recording.record_steps(job, folder, reports, allocation.job_id)
+            _record_steps(attempt, reports)
     shutil.rmtree(folder / FACTS, ignore_errors=True)
     if re.search(attempt_files.MEMORY_KILL, attempt_files.read_ends(folder / LAUNCH_LOG)):
         # The program may have gone on without the process that was killed.
         with suppress(FileNotFoundError):
             (folder / RESULT).rename(folder / f"discarded-{RESULT}")
         return Ending(status or 1, stopped)
-    if stopped in ("hang", "protected-file") and (folder / RESULT).exists():
+    if stopped in ("hang", "protected-file", "edit") and (folder / RESULT).exists():
         return Ending(0)
     if stopped == "hang":
         waited = format_duration(job.step_timeout)
@@ -78,18 +87,37 @@ def run_program(attempt: RunningAttempt) -> Ending:
     return Ending(status, stopped)
 
 
-def _warn_of_python(job: Job, folder: Path, allocation: Allocation) -> None:
-    if not allocation.local and (python := unused_python(job)):
+def _with_set_ups_python(attempt: RunningAttempt) -> Job:
+    """A user's program runs the Python that the job's set-up chose. A built-in one only says so."""
+    job = attempt.job
+    if attempt.allocation.local or job.workload.brings_its_python:
+        return job
+    if not job.workload.built_in:
+        slurm = job.slurm.model_copy(update={"python": job.slurm.python or set_ups_python(job)})
+        return job.model_copy(update={"slurm": slurm})
+    python = unused_python(job)
+    if python:
         message = (
             f"the job's set-up provides {python}, with another torch, but the ranks ran "
             f"{sys.executable}; to use it, set slurm.python to {Path(python).name}"
         )
         print(f"hpcbench: {message}", file=sys.stderr)
-        attempt_files.add_launch_warning(folder, Finding("other-python", message))
+        attempt_files.add_launch_warning(attempt.folder, Finding("other-python", message))
+    return job
 
 
-def _run(attempt: RunningAttempt) -> tuple[int, StopReason | None]:
-    job, folder, allocation, since = attempt.job, attempt.folder, attempt.allocation, attempt.since
+def _once_per_node(job: Job, folder: Path) -> Job:
+    """For a program that has turned out to start its own ranks. Its first start leaves no trace."""
+    logs = [*folder.glob("node-*"), *folder.glob("error-*.json"), folder / LAUNCH_LOG]
+    for path in (*logs, folder / OWN_RANKS, folder / STOPPED):
+        path.unlink(missing_ok=True)
+    workload = job.workload.model_copy(update={"launch": "python"})
+    return job.model_copy(update={"workload": workload})
+
+
+def _run(attempt: RunningAttempt, job: Job) -> tuple[int, StopReason | None]:
+    """`job` is the attempt's, with what only its nodes could tell of how to start it."""
+    folder, allocation, since = attempt.folder, attempt.allocation, attempt.since
     (folder / FACTS).mkdir(exist_ok=True)
     (folder / USER_FILES).mkdir(exist_ok=True)
     address, mark = allocation.address(job), os.urandom(8).hex()
@@ -107,7 +135,7 @@ def _run(attempt: RunningAttempt) -> tuple[int, StopReason | None]:
         launch = Launch(folder, allocation, address, port, since, mark, ways, probe_port, variables)
         launcher = subprocess.Popen(
             command_line(job, launch),
-            env=None if allocation.local else step_environment(),
+            env=None if allocation.local or job.workload.sbatch else step_environment(),
             stdin=subprocess.PIPE,
             stdout=records,
             stderr=log,
@@ -144,7 +172,7 @@ def _watch(launcher: subprocess.Popen[bytes], attempt: RunningAttempt) -> StopRe
         # At once, since a program may go on, hang or be killed after its measurement.
         reports = rank_reports.final_reports(folder, job.run.gpus)
         if reports:
-            recording.record_steps(job, folder, reports, allocation.job_id)
+            _record_steps(attempt, reports)
         reason = attempt.told_to_stop()
         if reason and launcher.returncode != 0:
             return reason
@@ -152,6 +180,10 @@ def _watch(launcher: subprocess.Popen[bytes], attempt: RunningAttempt) -> StopRe
             return "protected-file"
         if launcher.returncode is not None:
             return None
+        if job.workload.sbatch:
+            note_unguarded_process(folder)
+        if marks.refusal(folder):
+            return "edit"
         # The import of an image is silent, and can take longer than any hang timeout.
         awaited = [path for path in awaited if not path.exists()]
         sign = _sign_of_life(folder)
@@ -164,9 +196,22 @@ def _watch(launcher: subprocess.Popen[bytes], attempt: RunningAttempt) -> StopRe
             return "time-limit"
 
 
+def _record_steps(attempt: RunningAttempt, reports: Sequence[RankReport]) -> None:
+    """A job script's device is the one that it trained on."""
+    job, device = attempt.job, reports[0].device or "cuda"
+    if job.workload.device == "auto":
+        job = job.model_copy(
+            update={"workload": job.workload.model_copy(update={"device": device})}
+        )
+        if device == "cpu" and job.slurm.gpu_request != "none":
+            warning = Finding("device", "the job script asks for GPUs, but trained on CPUs")
+            attempt_files.add_launch_warning(attempt.folder, warning)
+    recording.record_steps(job, attempt.folder, reports, attempt.allocation.job_id)
+
+
 def _patience(job: Job, folder: Path) -> timedelta | None:
     """How long the attempt may now go without a sign of life."""
-    if job.workload.built_in and (folder / RESULT).exists():
+    if (job.workload.built_in or job.workload.sbatch) and (folder / RESULT).exists():
         return _TEARDOWN
     is_training = (folder / PROGRESS).exists() or (folder / RESULT).exists()
     return job.step_timeout if is_training else job.hang_timeout

@@ -9,9 +9,12 @@ from string import Template
 from typing import Any
 
 from hpcbench.slurm.planning import Array
+from hpcbench.spec.request import GPU_OPTIONS
 from hpcbench.spec.slurm import Slurm
 from hpcbench.store.job import Resources
 from hpcbench.units import format_memory
+
+_SUBMITITS_OWN = ("ntasks-per-node", "cpus-per-task")
 
 
 def parameters(array: Array, name: str) -> dict[str, Any]:
@@ -20,9 +23,12 @@ def parameters(array: Array, name: str) -> dict[str, Any]:
     options: dict[str, Any] = {
         key: value for key, value in slurm.options.items() if value is not False
     }
-    own = {"exclude": _joined(*shape.exclude)} | _gpu_option(slurm, shape)
+    size = _size_options(array)
+    tasks = {key.replace("-", "_"): size.pop(key, None) for key in _SUBMITITS_OWN}
+    own = {"exclude": _joined(*shape.exclude)} | size
     for key, value in (own | _memory_option(slurm, shape)).items():
-        given = [options.pop(name) for name in list(options) if key.startswith(name)]
+        abbreviations = [name for name in options if key.startswith(name) and name != "gpus"]
+        given = [options.pop(name) for name in abbreviations]
         options[key] = _joined(value, *given)
     if slurm.counts_cores and not (slurm.option("hint") or slurm.option("threads-per-core")):
         options["hint"] = "nomultithread"
@@ -37,8 +43,7 @@ def parameters(array: Array, name: str) -> dict[str, Any]:
         },
         "time": shape.time_s // 60,
         "nodes": shape.nodes,
-        "ntasks_per_node": 1,
-        "cpus_per_task": shape.cpus_per_node,
+        **{key: int(value) for key, value in tasks.items() if value},
         "array_parallelism": slurm.max_parallel or len(array.elements),
         "wckey": None,
         # By default submitit signals a job 90 s before its limit, which ends it.
@@ -66,23 +71,48 @@ def script(array: Array, name: str, folder: Path) -> str:
     )
 
 
-def srun_command(slurm: Slurm, shape: Resources, *, shared: bool) -> list[str]:
+def srun_command(
+    slurm: Slurm, shape: Resources, *, shared: bool, task_per_rank: bool = False
+) -> list[str]:
     """srun for one attempt. In an allocation that is `shared`, it takes only its own GPUs."""
+    tasks = shape.gpus_per_node if task_per_rank else 1
+    chooses_cores = slurm.bind == "gpu" and not task_per_rank
     gpus = _gpu_option(slurm, shape) if shared else {}
     return [
         "srun",
         f"--nodes={shape.nodes}",
-        f"--ntasks={shape.nodes}",
-        "--ntasks-per-node=1",
+        f"--ntasks={shape.nodes * tasks}",
+        f"--ntasks-per-node={tasks}",
         # Some releases of SLURM do not pass the count on from sbatch. To bind ranks, the node's
         # launcher chooses among all of the job's cores.
-        "--cpu-bind=none" if slurm.bind == "gpu" else f"--cpus-per-task={shape.cpus_per_node}",
+        "--cpu-bind=none" if chooses_cores else f"--cpus-per-task={shape.cpus_per_node // tasks}",
         *(f"--{key}={value}" for key, value in gpus.items()),
         "--kill-on-bad-exit=1",
         # Otherwise sbatch's --export=NONE would keep the set-up's variables from the ranks.
         "--export=ALL",
         *slurm.srun_args,
     ]
+
+
+def _size_options(array: Array) -> dict[str, str]:
+    """Tasks, CPUs and GPUs. A job script must find the variables of its own options."""
+    slurm, shape = array.slurm, array.resources
+    request = slurm.request
+    if request is None:
+        by_srun = all(job.workload.launch == "srun" for job in array.jobs)
+        tasks = shape.gpus_per_node if by_srun else 1
+        cpus = math.ceil(shape.cpus_per_node / tasks)
+        options = {"ntasks-per-node": str(tasks), "cpus-per-task": str(cpus)}
+        return options | _gpu_option(slurm, shape)
+    size = request.at(shape.nodes, shape.gpus_per_node, shape.cpus_per_node)
+    options = request.spelled(size, slurm.gpu_type)
+    if slurm.gpu_request == "none":
+        options = {key: value for key, value in options.items() if key not in GPU_OPTIONS}
+    elif not options.keys() & set(GPU_OPTIONS):
+        options |= _gpu_option(slurm, shape)
+    if "mem" in request.options and shape.memory_mb is None and slurm.memory_request != "none":
+        options["mem"] = "0"
+    return options
 
 
 def _gpu_option(slurm: Slurm, shape: Resources) -> dict[str, str]:
@@ -122,10 +152,16 @@ def _setup(array: Array) -> list[str]:
         lines.append(f'export {name}="${{{name}:-/tmp/hpcbench-cache-$UID-$SLURM_JOB_ID}}"')
     lines += slurm.setup
     template = files("hpcbench.slurm_templates").joinpath("setup.sh").read_text(encoding="utf-8")
-    srun = srun_command(slurm, first[0].resources, shared=len(first) > 1)
+    workload, shared = first[0].workload, len(first) > 1
+    by_srun = workload.launch == "srun"
+    srun = srun_command(slurm, first[0].resources, shared=shared, task_per_rank=by_srun)
+    program = "torchrun" if workload.launch == "torchrun" else "the program"
     text = Template(template).substitute(
         setup="\n".join([f"cd {shlex.quote(str(Path(first[0].workdir).absolute()))}", *lines]),
-        program="the command" if first[0].workload.command else "torchrun",
+        program="the command" if workload.command else program,
         srun=" ".join(shlex.join(srun).split()),
     )
-    return text.rstrip("\n").split("\n")
+    lines = text.rstrip("\n").split("\n")
+    if workload.sbatch:
+        lines[-2:] = ["# On its first node, the job runs the campaign's copy of your job script."]
+    return lines

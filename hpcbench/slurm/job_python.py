@@ -51,7 +51,9 @@ class _Installed:
 
 def runs_hpcbenchs_python(spec: Spec) -> bool:
     """Whether the ranks run this Python, and not one that the spec names or a command starts."""
-    return not (spec.slurm.container or spec.slurm.python or spec.workload.command)
+    slurm, workload = spec.slurm, spec.workload
+    set_up_may_choose = not workload.built_in and (slurm.modules or slurm.setup)
+    return not (slurm.container or slurm.python or workload.brings_its_python or set_up_may_choose)
 
 
 def check_hpcbenchs_python(device: str) -> None:

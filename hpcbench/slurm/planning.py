@@ -80,6 +80,9 @@ def _make_job(spec: Spec, run: Run) -> Job:
     if stated_threads.isdecimal() and int(stated_threads):
         threads = int(stated_threads)
     memory_mb = slurm.mem or (slurm.mem_per_gpu and slurm.mem_per_gpu * run.ranks_per_node)
+    cpus = run.ranks_per_node * run.cpus_per_gpu
+    if slurm.request:
+        cpus = slurm.request.cpus_for(run.ranks_per_node, run.cpus_per_gpu)
     return Job(
         campaign=spec.name,
         run=run,
@@ -92,7 +95,7 @@ def _make_job(spec: Spec, run: Run) -> Job:
         resources=Resources(
             nodes=run.nodes,
             gpus_per_node=run.ranks_per_node,
-            cpus_per_node=run.ranks_per_node * run.cpus_per_gpu,
+            cpus_per_node=cpus,
             time_s=math.ceil(slurm.time.total_seconds() / 60) * 60,  # SLURM rounds up too
             memory_mb=None if slurm.memory_request == "none" else memory_mb,
         ),

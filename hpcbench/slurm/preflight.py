@@ -59,6 +59,8 @@ def check_environment(spec: Spec, folder: Path, *, device: str) -> list[Finding]
             "slurm.account",
             "this site needs an account; `sacctmgr show user $USER withassoc` lists yours",
         )
+    if spec.workload.sbatch and ":" in str(folder):
+        raise SettingError("--out", f"PYTHONPATH cannot hold the colon in {folder}; choose another")
     warnings = _check_python(spec, device)
     if slurm.container:
         image = slurm.container.image
@@ -232,7 +234,7 @@ def _check_python(spec: Spec, device: str) -> list[Finding]:
 
 def _named_python(spec: Spec) -> str | None:
     """`slurm.python`, if the ranks run it outside any image."""
-    if spec.slurm.container or spec.workload.command:
+    if spec.slurm.container or spec.workload.brings_its_python:
         return None
     return spec.slurm.python
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, PrivateAttr, field_validator
+from pydantic import Field, JsonValue, PrivateAttr, field_validator, model_validator
 
 from hpcbench.errors import InputError, SettingError
 from hpcbench.files import user_path
@@ -34,6 +34,8 @@ class Grid(Section):
 
     gpus: Sizes = (1,)
     """Numbers of ranks."""
+    nodes: Sizes | None = None
+    """Numbers of whole nodes, each with `slurm.gpus_per_node` ranks. They join `gpus`."""
     cpus_per_gpu: Sizes = (4,)
     """Cores allocated to each rank."""
     scaling: Axis[Annotated[Scaling, AnyCase]] = ("weak",)
@@ -79,6 +81,16 @@ class Spec(Section):
         if "/" in name or name in (".", "..") or len(name.encode()) > 200:
             raise ValueError("must work as a folder's name: no slash, at most 200 bytes")
         return name
+
+    @model_validator(mode="after")
+    def _count_nodes_as_gpus(self) -> Self:
+        grid = self.grid
+        if grid.nodes:
+            sizes = {count * self.slurm.gpus_per_node for count in grid.nodes}
+            sizes.update(grid.gpus if "gpus" in grid.model_fields_set else ())
+            others = grid.model_dump(exclude_unset=True, exclude={"nodes"})
+            vars(self)["grid"] = Grid.model_validate(others | {"gpus": sorted(sizes)})
+        return self
 
     @property
     def cache_folder(self) -> Path:

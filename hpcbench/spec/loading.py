@@ -10,21 +10,33 @@ from typing import Any
 from hpcbench.errors import InputError, SettingError, suggest
 from hpcbench.spec import Spec, locate
 from hpcbench.spec.document import MAX_DEPTH, SpecDocument, parse_flag, read_document
+from hpcbench.spec.job_script.defaults import slurm_defaults
+from hpcbench.spec.job_script.script import JobScript, is_job_script
 from hpcbench.spec.paths import resolve_paths
+from hpcbench.spec.request import Request
 from hpcbench.spec.slurm import by_long_name
 from hpcbench.spec.validation import assign, validate
 
 Overrides = Iterable[str] | Mapping[str, Any]
 """`dotted.key=value` strings, as `--set` takes them, or a mapping of dotted keys to values."""
 
+_SIZES = {"grid.gpus", "grid.nodes"}
+_FOR_LAUNCHERS = (
+    *("modules", "module_paths", "setup", "env", "local_caches", "container", "launcher"),
+    *("srun_args", "torchrun_args", "python", "bind", "options", "physical_cores"),
+)
 _SITE_NOTES = ("description", "sources")
 _DOTTED_KEY = rf"[\w-]+(\.[\w-]+){{0,{MAX_DEPTH}}}"
 
 
 def load_spec(path: str | os.PathLike[str], overrides: Overrides = ()) -> Spec:
-    """Read and validate a spec file. Raises `InputError`, naming the file, line and key."""
+    """Read and validate a spec file or a job script. Raises `InputError`, naming the line."""
     path = Path(path)
-    return resolve(read_document(path), path, parse_overrides(overrides))
+    if is_job_script(path):
+        document = SpecDocument({"workload": {"sbatch": str(path.absolute())}}, {"": str(path)})
+    else:
+        document = read_document(path)
+    return resolve(document, path, parse_overrides(overrides))
 
 
 def as_spec(spec: Spec | str | os.PathLike[str]) -> Spec:
@@ -37,6 +49,9 @@ def resolve(document: SpecDocument, path: Path, flags: SpecDocument) -> Spec:
     places = document.places | flags.places
     try:
         values = resolve_paths("", document.values, path.absolute().parent)
+        if flags.values.keys() & _SIZES and isinstance(values.get("grid"), dict):
+            for key in _SIZES:  # either flag replaces the file's sizes
+                assign(values, key, None)
         for key, value in flags.values.items():
             assign(values, key, value)
         if values.get("name") is None:
@@ -44,10 +59,41 @@ def resolve(document: SpecDocument, path: Path, flags: SpecDocument) -> Spec:
         if isinstance(slurm := values.get("slurm") or {}, dict):
             site = read_site(str(slurm.get("site") or "generic"))
             values["slurm"] = on_site(site.values, slurm)
+            if isinstance(workload := values.get("workload"), dict) and workload.get("sbatch"):
+                places = _adopt_job_script(values, site.values, slurm, places) | places
             places = site.places | places
     except SettingError as error:
         raise InputError(locate(places, error)) from None
     return validate(values, places)
+
+
+def _adopt_job_script(
+    values: dict[str, Any], site: dict[str, Any], given: dict[str, Any], places: dict[str, str]
+) -> dict[str, str]:
+    """Put a job script's settings between the site's and those `given`. Returns their places."""
+    workload = validate({"workload": values["workload"]}, places).workload
+    path = Path(str(workload.sbatch))
+    if not os.path.isfile(path):  # noqa: PTH113 - Path's raises for a long name
+        raise SettingError("workload.sbatch", f"there is no file {path}")
+    script = JobScript.read(path, Path.cwd(), workload.args)
+    own = slurm_defaults(script, Path.cwd(), values["slurm"])
+    # A site's modules and image are for hpcbench's own launchers; a script brings its own.
+    of_site = {key: value for key, value in site.items() if key not in _FOR_LAUNCHERS}
+    if "gpus_per_node" in site:  # a whole node costs all of its GPUs, whatever the script uses
+        of_site["billing"] = {"gpus_per_node": site["gpus_per_node"]} | site.get("billing", {})
+    values["slurm"] = on_site(on_site(of_site, own.values), given)
+    if given.get("mem_per_gpu") and not given.get("mem"):
+        values["slurm"]["mem"] = None
+
+    request = Request.model_validate(own.values["request"])
+    grid = values["grid"] = values.get("grid") or {}
+    if isinstance(grid, dict):
+        if grid.get("gpus") is None and grid.get("nodes") is None:
+            grid["nodes"] = request.nodes
+            own.places["grid.nodes"] = script.name
+        if grid.get("cpus_per_gpu") is None:
+            grid["cpus_per_gpu"] = request.cpus_per_gpu
+    return own.places | dict.fromkeys(("slurm.gpus_per_node", "grid.cpus_per_gpu"), script.name)
 
 
 def parse_overrides(overrides: Overrides) -> SpecDocument:

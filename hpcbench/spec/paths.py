@@ -15,6 +15,7 @@ _COMMAND_LINES = ("workload.args", "workload.command", "slurm.launcher")
 _FILE = r"\.(txt|jsonl?|csv|tsv|parquet|gz)$"
 _PATH_PATTERNS = {
     **dict.fromkeys(("workload.script", "workload.writes", "cache", "slurm.shared_paths"), ""),
+    "workload.sbatch": "",
     "workload.model": r"\.json$",
     "workload.tokenizer": r"\.json$",
     "workload.data": _FILE,

@@ -9,6 +9,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from hpcbench.errors import SettingError
 from hpcbench.spec.billing import Billing as Billing
+from hpcbench.spec.request import Request
 from hpcbench.spec.values import (
     BOOLEANS,
     AnyCase,
@@ -142,6 +143,8 @@ class Slurm(Section):
     is marked `slow-network`."""
     gpu_request: Annotated[Literal["gres", "gpus-per-node", "none"], AnyCase] = "gres"
     """The sbatch option that asks for GPUs."""
+    request: Request | None = None
+    """With `workload.sbatch`, the script's own size. Its options replace `gpu_request`."""
     gpu_type: Line | None = None
     """The type to name in that request, as in `--gres=gpu:a100:4`."""
     memory_request: Annotated[Literal["mem", "mem-per-cpu", "mem-per-gpu", "none"], AnyCase] = "mem"

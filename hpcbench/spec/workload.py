@@ -18,6 +18,8 @@ from hpcbench.spec.output import OutputOrPreset
 from hpcbench.spec.values import AnyCase, Axis, Count, Line, Section, Several, Whole
 
 MAX_LABELS = 10_000
+PROGRAM_KEYS = ("script", "module", "command", "sbatch")
+"""With any of these, the workload is a user's program."""
 
 Words = Annotated[
     tuple[str, ...],
@@ -156,6 +158,11 @@ class Workload(Section):
     """The same, as `python -m` names it, such as `pkg.train`."""
     command: Words | None = None
     """Any command, started once per node without torchrun, instead of a model."""
+    sbatch: Line | None = None
+    """Your own job script, instead of a model. It runs as it is, at each size of the grid."""
+    launch: Annotated[Literal["torchrun", "srun", "python"], AnyCase] = "torchrun"
+    """How a `script` or `module` starts. `srun` starts one task a rank; `python` starts it once on
+    each node, as happens by itself for a program that calls `mp.spawn`."""
     args: Words = ()
     """Arguments for your program. They may hold placeholders such as `{micro_batch}`."""
     vars: dict[str, VarValue] = Field(default_factory=dict)
@@ -221,13 +228,15 @@ class Workload(Section):
             raise SettingError(
                 "workload.weights", "pretrained weights do not fit a changed config; use random"
             )
-        programs = [key for key in ("script", "module", "command") if getattr(self, key)]
+        programs = [key for key in PROGRAM_KEYS if getattr(self, key)]
         if len(programs) > 1:
             first, second, *_ = programs
             raise SettingError(f"workload.{second}", f"give either {first} or {second}, not both")
         if self.built_in and (self.args or self.vars or self.timing != "recorder"):
             key = next((key for key in ("args", "vars", "output") if getattr(self, key)), "timing")
             raise SettingError(f"workload.{key}", "applies only with workload.script or command")
+        if self.launch != "torchrun" and not (self.script or self.module):
+            raise SettingError("workload.launch", "applies only with workload.script or module")
         for key in ("ranks_per_replica", "flops_per_sample"):
             if self.built_in and getattr(self, key):
                 raise SettingError(f"workload.{key}", "applies only to a program of your own")
@@ -238,7 +247,17 @@ class Workload(Section):
     @property
     def built_in(self) -> bool:
         """Whether hpcbench trains a model, as opposed to starting the user's program."""
-        return not (self.script or self.module or self.command)
+        return not any(getattr(self, key) for key in PROGRAM_KEYS)
+
+    @property
+    def main_file(self) -> str | None:
+        """The file of which the campaign keeps a copy, for its jobs to run."""
+        return self.script or self.sbatch
+
+    @property
+    def brings_its_python(self) -> bool:
+        """Whether the user's own command line starts the ranks."""
+        return bool(self.command or self.sbatch)
 
     @property
     def times_steps(self) -> bool:
@@ -256,8 +275,11 @@ class Workload(Section):
         return " ".join([*(self.command or ()), *self.args])
 
     def on(self, auto_device: str) -> Self:
-        """This workload with `auto` resolved: the device, and a built-in workload's precision."""
-        device = auto_device if self.device == "auto" else self.device
+        """This workload with `auto` resolved: the device, and a built-in workload's precision.
+
+        A job script chooses its own device, which its runs then report.
+        """
+        device = auto_device if self.device == "auto" and not self.sbatch else self.device
         precision = self.precision
         if precision == "auto" and self.built_in:
             precision = "fp32" if device == "cpu" else "fp16"

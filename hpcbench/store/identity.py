@@ -11,8 +11,10 @@ from typing import Any
 
 from hpcbench.errors import InputError
 from hpcbench.nested import flatten
+from hpcbench.spec import BatchSpec
 from hpcbench.spec.disclosure import shown
 from hpcbench.spec.slurm import Slurm
+from hpcbench.spec.workload import PROGRAM_KEYS as PROGRAM_KEYS
 from hpcbench.spec.workload import Workload
 from hpcbench.store.folder import SMOKE, Attempt, Campaign
 from hpcbench.store.result import Result
@@ -21,8 +23,6 @@ Traits = tuple[tuple[str, str], ...]
 """Settings as pairs of a dotted key and its value in text."""
 
 CHANGED = "resubmitted with"
-PROGRAM_KEYS = ("script", "module", "command")
-"""With any of these, the workload is a user's program."""
 _SOFTWARE = ("torch", "transformers", "accelerate", "peft", "cuda", "rocm", "nccl")
 """The versions that can change a speed."""
 _PLACEMENT = {"site", "partition", "constraint", "gpu_type", "gpus_per_node"}
@@ -56,6 +56,8 @@ def asked_traits(result: Result) -> Traits:
     else:
         # The micro-batch shrinks as the size grows; its cap is what stays the same.
         batch = {"batch.global": run.global_batch, "batch.per_device": asked.batch["per_device"]}
+    if asked.workload.get("sbatch") and asked.batch == BatchSpec().model_dump(mode="json"):
+        batch = {}  # A job script has a batch of its own, which its steps show.
     settings = {
         CHANGED: " ".join(changes) or None,
         **_workload(json.dumps(asked.workload, sort_keys=True), result.timing),

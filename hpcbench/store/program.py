@@ -17,6 +17,7 @@ from pathlib import Path
 from hpcbench.atomic_files import draft_name, writing
 from hpcbench.errors import SettingError
 from hpcbench.findings import Finding
+from hpcbench.spec.job_script.script import JobScript
 from hpcbench.spec.workload import Workload
 from hpcbench.store.job import Job
 
@@ -99,6 +100,9 @@ def fingerprint(workload: Workload, workdir: Path) -> dict[str, str]:
     """The SHA-256 of the program's own files, and of the local modules that they import."""
     if workload.script:
         queue = [Path(workload.script)]
+    elif workload.sbatch:
+        script = JobScript.read(Path(workload.sbatch), workdir, workload.args)
+        queue = [Path(workload.sbatch), *script.program_files()]
     elif workload.module:
         queue = list(_module_files(workdir, f"{workload.module}.__main__"))
     else:
@@ -159,12 +163,12 @@ def edited_files(job: Job) -> list[str]:
 
 def edited_modules(job: Job) -> list[str]:
     """The edited files that affect the job. The script does not, since the job runs its copy."""
-    return [path for path in edited_files(job) if path != job.workload.script]
+    return [path for path in edited_files(job) if path != job.workload.main_file]
 
 
 def script_copy(campaign: Path, job: Job) -> Path | None:
     """Where the campaign keeps the script that this job runs."""
-    if not (script := job.workload.script):
+    if not (script := job.workload.main_file):
         return None
     return campaign / "scripts" / job.program_files[script] / Path(script).name
 
@@ -178,13 +182,14 @@ def has_intact_copy(campaign: Path, job: Job) -> bool:
 def keep_script(campaign: Path, job: Job) -> None:
     """Copy the job's script into the campaign, so that later edits do not reach the job."""
     copy = script_copy(campaign, job)
-    if job.workload.script and copy and not has_intact_copy(campaign, job):
+    if job.workload.main_file and copy and not has_intact_copy(campaign, job):
         copy.parent.mkdir(parents=True, exist_ok=True)
         with writing(copy):
-            draft = shutil.copyfile(job.workload.script, draft_name(copy))
+            draft = shutil.copyfile(job.workload.main_file, draft_name(copy))
         if file_digest(draft) != copy.parent.name:
             draft.unlink()
-            raise SettingError("workload.script", "changed while it was submitted; submit again")
+            key = "workload.script" if job.workload.script else "workload.sbatch"
+            raise SettingError(key, "changed while it was submitted; submit again")
         draft.replace(copy)
 
 

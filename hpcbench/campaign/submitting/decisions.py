@@ -202,7 +202,7 @@ class Decider:
         same_workload = job.workload == (before or self._firsts[job.run.id]).workload
         at_hand = all(folder.is_dir() for folder in prepared_folders(old.prepared))
         if same_workload and at_hand and not self.request.force:
-            script = job.workload.script
+            script = job.workload.main_file
             as_before = job.model_copy(update={"program_files": old.program_files})
             if script not in edited_files(as_before):
                 return old, ""

@@ -58,7 +58,7 @@ def record_program(attempt: RunningAttempt) -> None:
             "to wall"
         )
     finished = {end.node for end in node_ends(folder) if end.status == 0}
-    if len(finished) < job.run.nodes:
+    if len(finished) < (1 if job.workload.sbatch else job.run.nodes):
         raise HpcbenchError(f"only {len(finished)} of {job.run.nodes} nodes reported their end")
     result = program_result(job, folder, attempt.allocation.hosts)
     if (folder / PROGRESS).exists():

@@ -12,6 +12,7 @@ import sys
 
 _SETTINGS_VARIABLE = "_HPCBENCH_PROBE"
 _GUARD_VARIABLE = "_HPCBENCH_GUARD"
+_PLACE_VARIABLE = "_HPCBENCH_PLACE"
 
 
 class _Finder:
@@ -56,6 +57,10 @@ if __name__ != "__main__" or "_hpcbench_start" not in sys.modules:
         from hpcbench.probe import guard
 
         guard.start()
+    if os.environ.get(_PLACE_VARIABLE):
+        from hpcbench.probe.job_script import launchers
+
+        launchers.hold_to_size()
     if "torch" in sys.modules:  # a .pth file has imported it
         _finder.start_probe()
 if __name__ == "__main__":

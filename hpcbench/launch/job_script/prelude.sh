@@ -1,0 +1,125 @@
+# The job script reads this first, and so does every bash that it starts. It keeps the probe on
+# PYTHONPATH, and ends a shell once the training in it has ended. It is for any POSIX shell, except
+# for the last part. Above it stand _HPCBENCH_JOB, the attempt's job-script folder;
+# _HPCBENCH_MOUNTS, the folders that a container must see; and _HPCBENCH_CLEANS_ENV, which is empty
+# unless the script keeps the host's variables out of its container.
+
+export _HPCBENCH_SITE="$_HPCBENCH_JOB/site"
+
+# Modules, conda and the script itself may have replaced any of these.
+_hpcbench_restore() {
+    case ":${PYTHONPATH-}" in
+        ":$_HPCBENCH_SITE" | ":$_HPCBENCH_SITE":*) ;;
+        *) PYTHONPATH="$_HPCBENCH_SITE${PYTHONPATH:+:$PYTHONPATH}" ;;
+    esac
+    case ${PATH-} in
+        "$_HPCBENCH_JOB/bin":*) ;;
+        *) PATH="$_HPCBENCH_JOB/bin:${PATH-}" ;;
+    esac
+    if [ "${BASH_ENV-}" != "$_HPCBENCH_JOB/prelude.sh" ]; then
+        export _HPCBENCH_BASH_ENV="${BASH_ENV-}" BASH_ENV="$_HPCBENCH_JOB/prelude.sh"
+    fi
+    export PYTHONPATH PATH
+
+    # Apptainer reads the variables with Singularity's name too, unless it has those with its own.
+    case ${SINGULARITY_BIND-} in
+        *"$_HPCBENCH_MOUNTS"*) ;;
+        *) export SINGULARITY_BIND="${SINGULARITY_BIND:+$SINGULARITY_BIND,}$_HPCBENCH_MOUNTS" ;;
+    esac
+    case ${APPTAINER_BIND-$_HPCBENCH_MOUNTS} in
+        *"$_HPCBENCH_MOUNTS"*) ;;
+        *) export APPTAINER_BIND="${APPTAINER_BIND:+$APPTAINER_BIND,}$_HPCBENCH_MOUNTS" ;;
+    esac
+    # The image's shell fills this in. As without hpcbench, its own PYTHONPATH wins over the host's.
+    _hpcbench_of_host=${_HPCBENCH_CLEANS_ENV:+$_HPCBENCH_SITE}
+    _hpcbench_of_image=$_HPCBENCH_SITE':${PYTHONPATH:-'${_hpcbench_of_host:-$PYTHONPATH}'}'
+    case ${SINGULARITYENV_PYTHONPATH-} in
+        "" | "$_HPCBENCH_SITE"':${'*'}') export SINGULARITYENV_PYTHONPATH="$_hpcbench_of_image" ;;
+        "$_HPCBENCH_SITE"*) ;;
+        *) export SINGULARITYENV_PYTHONPATH="$_HPCBENCH_SITE:$SINGULARITYENV_PYTHONPATH" ;;
+    esac
+    case ${APPTAINERENV_PYTHONPATH-$_HPCBENCH_SITE} in
+        "$_HPCBENCH_SITE"*) ;;
+        *) export APPTAINERENV_PYTHONPATH="$_HPCBENCH_SITE:$APPTAINERENV_PYTHONPATH" ;;
+    esac
+    export SINGULARITYENV_BASH_ENV="$BASH_ENV"
+}
+
+_hpcbench_begin() {
+    _hpcbench_restore
+    export _HPCBENCH_TRAINING=1
+    : >>"$_HPCBENCH_JOB/marks/training"
+}
+
+# Ends the job script with the training's status, also from a pipeline or the background.
+_hpcbench_stop() {
+    [ -s "$_HPCBENCH_JOB/marks/status" ] || echo "$1" >>"$_HPCBENCH_JOB/marks/status"
+    if [ "$(exec /bin/sh -c 'echo $PPID')" != "$$" ]; then
+        sleep 1            # for the rest of a pipeline to pass on the last lines
+        kill -s PIPE "$$"  # the one signal that no shell reports
+    fi
+    exit "$1"
+}
+
+_hpcbench_stop_if_trained() {
+    if [ "$1" != 0 ] || [ -e "$_HPCBENCH_JOB/marks/trained" ]; then
+        _hpcbench_stop "$1"
+    fi
+    unset _HPCBENCH_TRAINING
+    command rm -f "$_HPCBENCH_JOB/marks/training"
+}
+
+_hpcbench_earlier=${_HPCBENCH_BASH_ENV-}
+_hpcbench_restore
+[ -n "${BASH_VERSION-}" ] || return 0
+
+# Runs before each command. A Python process writes to the file of every shell above it.
+_hpcbench_before() {
+    local status statuses=("$@") marks
+    case "${FUNCNAME[1]-} $BASH_COMMAND" in _hpcbench_* | *" _hpcbench_"*) return 0 ;; esac
+    if [ "${_hpcbench_pid-}" != "$BASHPID" ]; then
+        _hpcbench_pid=$BASHPID _hpcbench_shell=$BASHPID-$RANDOM$RANDOM
+        export _HPCBENCH_SHELLS="${_HPCBENCH_SHELLS-} $_hpcbench_shell"
+    fi
+    _hpcbench_restore
+    _hpcbench_follow_assignment
+
+    marks=$_HPCBENCH_JOB/marks/shell-$_hpcbench_shell
+    [[ -s $marks && $BASH_COMMAND != wait* ]] || return 0
+    for status in "${statuses[@]:0:$#-1}"; do
+        [ "$status" = 0 ] || break
+    done
+    if [[ $(<"$marks") == *trained* ]]; then
+        while [[ -n $(jobs -pr) && $(<"$marks") != *ended* && $status = 0 ]]; do
+            sleep 1 # it trains in the background
+        done
+    elif [[ $status = 0 || -n $(jobs -pr) ]]; then
+        [[ -n $(jobs -pr) ]] || : >|"$marks"
+        return 0
+    fi
+    exit "$status"
+}
+
+# In `PYTHONPATH=src python`, only a function gets between the assignment and the program.
+_hpcbench_follow_assignment() {
+    local name programs=(python python3 torchrun accelerate deepspeed mpirun)
+    if [[ $BASH_COMMAND =~ ^([[:alnum:]_]+=[^\ ]*\ )*PYTHONPATH=.*\  ]]; then
+        _hpcbench_follows=1
+        for name in "${programs[@]}"; do
+            eval "$name() { command $name \"\$@\"; }"
+        done
+    elif [ -n "${_hpcbench_follows-}" ]; then
+        unset -v _hpcbench_follows
+        unset -f "${programs[@]}"
+    fi
+}
+
+if [ -r "$_hpcbench_earlier" ]; then
+    . "$_hpcbench_earlier"
+fi
+# A trap belongs to the real job: it uploads, cleans up or submits the next.
+if ! shopt -qo posix; then
+    eval 'trap() { :; }'
+fi
+set -o functrace
+builtin trap '{ _hpcbench_before "$?" "${PIPESTATUS[@]}" "$_"; } 2>/dev/null' DEBUG
