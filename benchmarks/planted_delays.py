@@ -12,7 +12,6 @@ def train(place: str, device: str) -> None:
     """In the job: a small DDP loop with the delay in `place`."""
     import torch
     import torch.distributed as dist
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
     from hpcbench import Recorder
 
@@ -25,8 +24,14 @@ def train(place: str, device: str) -> None:
     if device == "cuda":
         torch.cuda.set_device(rank)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256).to(device))
-    model.register_comm_hook(
-        None, lambda _, bucket: pause("exchange") or allreduce_hook(None, bucket)
+    # Below the probe, as a slow network is. A sleep would not lengthen one of NCCL's kernels.
+    all_reduce = torch.library.get_kernel("c10d::allreduce_", "CPU")
+    network = torch.library.Library("c10d", "IMPL")
+    network.impl(
+        "allreduce_",
+        lambda *args: pause("exchange") or all_reduce.call_boxed(*args),
+        "CPU",
+        with_keyset=True,
     )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     torch.manual_seed(rank)
@@ -47,7 +52,7 @@ def compare() -> None:
     from local_runs import parser, run_spec
 
     given = parser(__doc__).parse_args()
-    places = ("none", "loader", "rank1", "exchange")
+    places = ("none", "loader", "rank1") + (("exchange",) if given.device == "cpu" else ())
     results = run_spec(
         workload={"script": str(Path(__file__).resolve()), "device": given.device},
         grid={

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
 from hpcbench.atomic_files import write_atomic, write_once
 from hpcbench.findings import Finding
-from hpcbench.probe.records import Checkpoint, Exchange, Operator, StageMemory
+from hpcbench.probe.records import Checkpoint, Operator, StageMemory
 from hpcbench.probe.sensors.nvml import NvmlReading
 from hpcbench.probe.settings import FACTS
 from hpcbench.probe.stopping import MIN_WARMUP, warmup_of
 from hpcbench.probe.timeline import PAUSES, StepSeries
+from hpcbench.probe.watch_facts import Channel, WatchedStep
 from hpcbench.probe.work_facts import Counts, Placement
 
 
@@ -30,24 +31,20 @@ class AllReduce(NamedTuple):
 
 @dataclass
 class Communication:
-    """What a rank found in its steps without exchange, and in collectives on their own."""
+    """What a rank found in its watched steps, and in collectives on their own."""
 
     obstacle: str | None = None
     """Why there were no such steps."""
-    first_step: int = 0
-    compute_s: list[float] = field(default_factory=list)
-    """Each of those steps, less its waits for data and for other ranks."""
-    passes_s: float | None = None
-    """Their mean forward and backward time, if both were marked."""
-    collectives_run: float | None = None
-    """In the median one of those steps, by the script or a library."""
-    weights_checksum: str | None = None
-    """After them."""
+    channels: list[Channel] = field(default_factory=list)
+    steps: list[WatchedStep] = field(default_factory=list)
+    knows_ends: bool = True
+    """False if a collective's end was seen only when the rank waited for it."""
     alone_error: str | None = None
     """What ended the timing of collectives on their own."""
     all_ranks: AllReduce = field(default_factory=AllReduce)
     one_node: AllReduce = field(default_factory=AllReduce)
-    exchanges: list[Exchange] = field(default_factory=list)
+    alone_s: dict[int, float] = field(default_factory=dict)
+    """By channel, the time of a step's calls with no training beside them."""
 
 
 @dataclass
@@ -105,6 +102,8 @@ class RankReport:
     stopped_by: str = "end-of-data"
     late_error: str | None = None
     """The exception that the script raised in a step after the window."""
+    is_interim: bool = False
+    """Whether it was stored while the rank still had something to do after the window."""
     communication: Communication = field(default_factory=Communication)
     network: dict[str, Any] | None = None
     """The traffic of this rank's node, if it is the first rank there."""
@@ -146,6 +145,12 @@ class RankReport:
         path = folder / report_name(self.rank, self.world_size, provisional=provisional)
         write = write_atomic if provisional else write_once
         write(path, json.dumps(self, default=vars), sync=False)
+
+    def write_interim(self, attempt: Path) -> None:
+        """It counts if the rank makes no other, however the program ends."""
+        path = attempt / FACTS / f"rank-{self.rank}-of-{self.world_size}.window.json"
+        path.parent.mkdir(exist_ok=True)
+        write_atomic(path, json.dumps(replace(self, is_interim=True), default=vars), sync=False)
 
 
 def report_name(rank: int, world_size: int, *, provisional: bool) -> str:

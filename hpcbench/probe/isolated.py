@@ -17,7 +17,6 @@ from hpcbench.probe.progress import Progress
 from hpcbench.probe.rank_sync import RankSync, has_group
 from hpcbench.probe.sensors import loaders
 from hpcbench.probe.sensors.deadline import time_left_s
-from hpcbench.probe.sensors.devices import Device
 from hpcbench.probe.settings import Settings
 from hpcbench.text import one_line
 
@@ -47,16 +46,16 @@ class IsolatedBenchmarks:
             with suppress(Exception):  # not every loader can be iterated again
                 self.report.loader_batch_s = loaders.time_alone(loader, self.progress.tick)
 
-    def collectives(self, probe: CommunicationProbe | None, device: Device | None) -> None:
+    def collectives(self, probe: CommunicationProbe | None) -> None:
         if self.ranks.size == 1:
             return
         self.progress.enter("timing collectives")
-        able = self._worthwhile and has_group() and device and probe and probe.has_gradients()
+        able = self._worthwhile and has_group() and probe and probe.has_gradients()
         if self.ranks.all("collectives", bool(able)):
-            assert probe and device
+            assert probe
             per_node = self.settings.ranks_per_node
             try:
-                probe.time_collectives(device, self.ranks, per_node, self.progress.tick)
+                probe.time_collectives(self.ranks, per_node, self.progress.tick)
             except RuntimeError as error:
                 self.report.communication.alone_error = one_line(str(error), 300)
 

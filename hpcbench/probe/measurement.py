@@ -9,14 +9,15 @@ import sys
 import time
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from copy import deepcopy
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from hpcbench.cluster.kit import topology
 from hpcbench.cluster.kit.network import TrafficMeter
 from hpcbench.probe import stopping
-from hpcbench.probe.facts import RankReport
+from hpcbench.probe.facts import Notes, RankReport
 from hpcbench.probe.isolated import IsolatedBenchmarks
 from hpcbench.probe.progress import Progress
 from hpcbench.probe.rank_sync import RankSync
@@ -123,14 +124,12 @@ class Measurement:
 
     def watch(self, model: torch.nn.Module) -> None:
         """Name the model, inside its DDP or FSDP wrapper if any. A later call replaces it."""
-        from hpcbench.probe.communication.probe import CommunicationProbe  # these load torch
-        from hpcbench.probe.sensors.checkpoint import CheckpointProbe
+        from hpcbench.probe.sensors.checkpoint import CheckpointProbe  # these load torch
         from hpcbench.probe.sensors.model import ModelProbe
 
         if self._model:
             self._model.close()
         self._model = ModelProbe(model)
-        self._communication = CommunicationProbe(self._model, self._report.communication)
         if self.settings:
             self._model.watch_precision()
         if self._checkpoint:
@@ -156,19 +155,22 @@ class Measurement:
 
     def count_flops(self) -> None:
         """Note this rank's FLOPs. A copy of the model, which takes long, is run on rank 0 only."""
+        self._count_flops(self.notes)
+
+    def _count_flops(self, notes: Notes) -> None:
         flops, report = self.counter.flops, self._report
         if not self.settings or (flops.on_copy and (self.rank or report.placement.groups)):
             return
         with self.computing("counting FLOPs"):
             per_step, reason = flops.per_step()
         if per_step:
-            self.notes.flops_per_sample = flops.per_sample(per_step)
+            notes.flops_per_sample = flops.per_sample(per_step)
             report.counts.flops_per_step = None if flops.on_copy else per_step
             report.placement.products = flops.shares()
-            if self.notes.flops_per_sample is None:
+            if notes.flops_per_sample is None:
                 reason = "the samples are not known; set workload.flops_per_sample"
         if reason:
-            self.notes.unknown["flops_per_sample"] = reason
+            notes.unknown["flops_per_sample"] = reason
 
     def begin(self) -> None:
         """End the set-up, and start the first step."""
@@ -184,6 +186,8 @@ class Measurement:
         self._batches += 1
         self._batches_in_pass += 1
         self.tick()
+        if self._communication:
+            self._communication.saw(batch)
         if self._batches <= _COUNTED_BATCHES and (rows := loaders.rows_of(batch)):
             self._report.rows.append(rows)
         if self._batches > _HASHED_BATCHES or not self.settings or self.settings.ranks == 1:
@@ -341,16 +345,14 @@ class Measurement:
             ranks=ranks,
             time_left_s=deadline.time_left_s(),
             invalid=diverged or ranks != self.settings.ranks,
-            can_skip_exchange=ranks > 1 and not self._why_sync_cannot_be_skipped(),
+            can_watch_collectives=ranks > 1 and not self._why_not_watched(),
             on_gpu=bool(self._device and self._device.kind == "cuda"),
         )
 
-    def _why_sync_cannot_be_skipped(self) -> str | None:
+    def _why_not_watched(self) -> str | None:
         if self.settings and not self.settings.stop.communication_steps:
             return "measure.communication_steps is 0"
-        if not self._communication:
-            return "the model is unknown; write Recorder(model)"
-        return self._communication.why_unavailable()
+        return "no rank waits for another" if self.notes.independent_ranks else None
 
     def _agree_on(self, topic: str, proposal: StopDecision) -> None:
         decision = StopDecision(
@@ -371,7 +373,12 @@ class Measurement:
         report.compile_s = environment.compile_seconds()
         report.graph_breaks = environment.graph_breaks()
         report.batches, report.passes = self._batches, self._passes
-        report.communication.obstacle = self._why_sync_cannot_be_skipped()
+        report.communication.obstacle = self._why_not_watched()
+        if self.settings and self._device and self._rank_sync.size > 1:
+            from hpcbench.probe.communication.probe import CommunicationProbe  # it loads torch
+
+            found = report.communication
+            self._communication = CommunicationProbe(self._model, self._device, found)
         if self._collector:
             report.gc_s = self._collector.stop()
         if self._monitor:
@@ -384,13 +391,29 @@ class Measurement:
 
     def _extra_steps(self, decision: StopDecision) -> Generator[None, None, None]:
         """The steps after the window. Each `yield` lets the script run one more step."""
+        self._store_interim_report()
         if (steps := decision.communication_steps) and self._communication:
             self.announce("measuring communication")
-            yield from self._communication.steps_without_exchange(steps, self._timeline)
+            yield from self._communication.watch_steps(steps, self._timeline, self._progress)
+            self._store_interim_report()
         if decision.trace_steps:
             yield from self._traced_steps(decision.trace_steps)
         self.announce("finishing")
         self.done = True
+
+    def _store_interim_report(self) -> None:
+        """So that nothing after the window can cost the run its figures, not even a kill."""
+        assert self.settings
+        self._describe_rank()
+        # Only the caller can tell in the end whether one loader's pass is an epoch.
+        counts = replace(self._report.counts, epoch=None)
+        report = replace(self._report, notes=deepcopy(self.notes), counts=counts)
+        if "counter" in vars(self) and not self.notes.script_counts:
+            self.counter.describe(report.notes)
+            if not self.counter.flops.on_copy:
+                self._count_flops(report.notes)
+        with suppress(OSError):  # a full disk is reported where the final report is written
+            report.write_interim(self.settings.folder)
 
     def _traced_steps(self, steps: int) -> Generator[None, None, None]:
         self.announce("tracing")
@@ -410,7 +433,7 @@ class Measurement:
     def _run_isolated_benchmarks(self, settings: Settings) -> None:
         benchmarks = IsolatedBenchmarks(settings, self._report, self._rank_sync, self._progress)
         benchmarks.loader(self._loader)
-        benchmarks.collectives(self._communication, self._device)
+        benchmarks.collectives(self._communication)
         # Before the checkpoint, which a network file system would add to it.
         self._report.network = self._traffic.read() if self._traffic else None
         benchmarks.checkpoint(self._checkpoint)

@@ -20,10 +20,10 @@ class StageMemory:
 
 @dataclass(frozen=True)
 class Exchange:
-    """One kind of collective that DDP or FSDP runs, in one step."""
+    """One kind of collective on one process group, in one step."""
 
     name: str
-    """all-reduce, all-gather or reduce-scatter."""
+    """Such as all-reduce, all-gather, reduce-scatter, all-to-all, broadcast, send or recv."""
     ranks: int
     nodes: int
     """The size of its process group, and the nodes which that spans."""

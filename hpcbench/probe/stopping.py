@@ -22,6 +22,9 @@ _ENOUGH_S = 30.0
 _GPU_WINDOW_S = 10.0
 """A GPU's clocks take seconds to settle, and its energy counter moves only every 100 ms."""
 _GRACE_S = 10.0
+_WATCHED_STEPS = 50
+_PROFILED_STEPS = 6
+"""On a GPU, watching takes the profiler, which holds every kernel in memory."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class StepHistory:
     time_left_s: float = math.inf
     invalid: bool = False
     """Whether the run is already certain to be invalid."""
-    can_skip_exchange: bool = False
+    can_watch_collectives: bool = False
     on_gpu: bool = False
 
 
@@ -120,9 +123,10 @@ def _reason_to_stop(rule: StopRule, now: StepHistory, warmup: int) -> str | None
 
 
 def _extra_steps(rule: StopRule, now: StepHistory, warmup: int) -> tuple[int, int]:
-    communication = rule.communication_steps if now.can_skip_exchange else 0
+    communication = rule.communication_steps if now.can_watch_collectives else 0
     if communication == "auto":
-        communication = max(3, min(now.steps - warmup, 50, int(10 / _step_time(now))))
+        most = _PROFILED_STEPS if now.on_gpu else _WATCHED_STEPS
+        communication = max(3, min(now.steps - warmup, most, int(10 / _step_time(now))))
     if communication:
         communication += 1  # the first step after the pause for the checks is not typical
     return communication, rule.trace_steps

@@ -105,6 +105,7 @@ class Timeline:
         self._keep_batches = keep_batches
         self._last = self._clock.now()
         self._marks: list[tuple[Lap, Any]] = []
+        self._last_marks = self._marks
         self._launched: Any = None
         self._unread: deque[tuple[list[tuple[Lap, Any]], list[Any], Any]] = deque()
 
@@ -118,6 +119,10 @@ class Timeline:
     def laps_in_step(self) -> int:
         return len(self._marks)
 
+    def last_laps(self) -> list[Lap]:
+        """Those of the step that was closed last, in their order."""
+        return [lap for lap, _ in self._last_marks]
+
     def relabel(self, start: int, end: int | None, lap: Pause) -> None:
         """Some of this step's laps have proved to be a pause."""
         for number, (old, moment) in enumerate(self._marks[start:end], start):
@@ -129,7 +134,7 @@ class Timeline:
         values = [keep(samples), keep(tokens), keep(loss), keep(skipped)]
         self.mark("other")
         self._unread.append((self._marks, values, self._launched))
-        self._marks, self._launched = [], None
+        self._last_marks, self._marks, self._launched = self._marks, [], None
         self.steps += 1
 
     def switch_to(self, clock: Clock) -> None:

@@ -74,7 +74,7 @@ class Measure(Section):
     epochs: Count | None = None
     """Time this many whole passes over the data, instead of a number of steps."""
     communication_steps: Annotated[Whole | Literal["auto"], OrAuto] = "auto"
-    """Extra steps without gradient exchange, which show its cost. 0 leaves them out."""
+    """Extra steps in which every collective is watched, to find its cost. 0 leaves them out."""
     peak_tflops: Annotated[float, Field(gt=0)] | None = None
     """One device's dense peak at the run's precision, for MFU. By default, from a table."""
     profile: Annotated[

@@ -28,6 +28,7 @@ MOST_SKIPPED = 0.25
 
 _NULL_WITH = {
     "mfu": ("mfu", "flops_per_s"),
+    # Only results of earlier releases have it.
     "other-collectives": ("comm_share", "comm_share_error", "comm_s", "overlap_share"),
     "samples": ("samples_per_s", "samples", "tokens_per_s", "tokens", "flops_per_s", "mfu"),
 }

@@ -72,7 +72,13 @@ class Rank(Record):
     step_time_s: float | None = None
     data_wait_s: float | None = None
     compute_s: float | None = None
-    """A step without gradient exchange, less the wait for data."""
+    """Its own work: the step, less the wait for data and the next two."""
+    comm_s: float | None = None
+    """The transfer time of its collectives that compute does not hide."""
+    comm_wait_s: float | None = None
+    """Its wait in collectives for ranks that came later."""
+    input_elements: float | None = None
+    """The size of its batches, which tells uneven batches from a slow device."""
     weights_checksum: str | None = None
     data_checksum: str | None = None
 
@@ -106,7 +112,7 @@ class Observed(Record):
     graph_breaks: int | None = None
     """Under `torch.compile`, on the rank that had most."""
     other_collectives: float | None = None
-    """Those in a step that are not DDP's or FSDP's. Their time counts as compute."""
+    """Those of rank 0 in a step that are not DDP's or FSDP's."""
     passes: int | None = None
     """The complete passes over the data before the window ended."""
     taken_as: dict[str, str] = {}
@@ -152,7 +158,7 @@ class Metrics(Record):
     backward_s: float | None = None
     optimizer_s: float | None = None
     comm_s: float | None = None
-    """What a step loses to gradient exchange. It is part of `backward_s`."""
+    """The transfer time that compute does not hide, without waits for later ranks."""
     allreduce_bytes_per_s: float | None = None
     """Bus bandwidth at the size of the model's gradients."""
     allreduce_latency_s: float | None = None
@@ -163,9 +169,9 @@ class Metrics(Record):
     gradient_bytes: int | None = None
     """The whole model's gradients, unsharded, in the type of their weights."""
     exchange_alone_s: float | None = None
-    """The time of a step's `exchanges` with no training beside them."""
+    """The sum of the `exchanges`' times with no training beside them."""
     overlap_share: float | None = None
-    """The part of that time which is hidden behind computation."""
+    """The part of the transfer time that compute hides."""
     flops_per_sample: float | None = None
     flops_per_s: float | None = None
     peak_flops_per_s: float | None = None

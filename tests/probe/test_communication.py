@@ -1,7 +1,6 @@
 """Communication, waits and checkpoints under DDP, FSDP and HSDP, on two real ranks."""
 
 import json
-from itertools import pairwise
 
 import pytest
 
@@ -18,14 +17,13 @@ pytestmark = pytest.mark.slow
 WITH_CHECKPOINT = ["buckets", "fsdp", "hsdp", "fsdp_1"]
 SCRIPTS = [
     *WITH_CHECKPOINT,
-    "sets_its_own_sync",
     "averages_again",
     "one_slow_loader",
     "slow_rank_that_logs",
     "slow_ranks_in_turn",
     "second_model",
     "many_collectives",
-    "fails_without_exchange",
+    "fails_after_the_window",
     "validates_on_rank_0",
     "two_models",
     "static_graph",
@@ -37,7 +35,7 @@ SCRIPTS = [
     "trainer_that_starts_again",
     "compiled_trainer",
 ]
-WARNINGS = {"many_collectives": {"other-collectives"}, "fails_without_exchange": {"late-error"}}
+WARNINGS = {"fails_after_the_window": {"late-error"}}
 PLANTED = pytest.approx(DELAY_S, rel=0.15)
 
 
@@ -65,18 +63,15 @@ def test_each_is_valid_and_has_the_batch_of_its_spec(root, name):
     assert result.observed.global_batch == 4
 
 
-def test_a_script_cannot_switch_the_exchange_on_again(root):
-    assert result_in(root / "sets_its_own_sync").metrics.comm_s == PLANTED
-
-
 def test_the_exchange_of_a_second_model_counts_too(root):
     assert result_in(root / "second_model").metrics.comm_s == PLANTED
 
 
 def test_ranks_that_are_slow_in_turn_are_not_communication(root):
-    metrics = result_in(root / "slow_ranks_in_turn").metrics
-    assert metrics.step_time_s >= DELAY_S and metrics.comm_share < 0.25
-    assert metrics.comm_share_error >= metrics.step_time_error
+    result = result_in(root / "slow_ranks_in_turn")
+    assert result.metrics.step_time_s >= DELAY_S and result.metrics.comm_share < 0.25
+    assert all(rank.comm_wait_s > DELAY_S / 4 for rank in result.observed.ranks)
+    assert result.straggler is None and result.metrics.comm_share_error is not None
 
 
 def test_a_scripts_own_collectives_are_counted(root):
@@ -85,11 +80,11 @@ def test_a_scripts_own_collectives_are_counted(root):
 
 
 def test_an_error_after_the_window_costs_only_what_follows_it(root):
-    result = result_in(root / "fails_without_exchange")
+    result = result_in(root / "fails_after_the_window")
     assert (result.metrics.samples, result.metrics.comm_share) == (16, None)
     assert "rank 1 failed" in result.warnings[-1].message
     assert "AssertionError: the replicas differ" in result.warnings[-1].message
-    assert seen(root / "fails_without_exchange", 1) == {"raised": True, "recorded": True}
+    assert seen(root / "fails_after_the_window", 1) == {"raised": True, "recorded": True}
 
 
 def test_the_parameters_are_those_of_the_whole_model_under_fsdp_1(root):
@@ -98,18 +93,9 @@ def test_the_parameters_are_those_of_the_whole_model_under_fsdp_1(root):
     assert frozen.metrics.gradient_bytes == 4 * frozen.trainable_parameters == WEIGHT_BYTES / 2
 
 
-def test_steps_without_exchange_send_nothing_and_still_fill_the_buckets(root):
-    first, second = seen(root / "buckets"), seen(root / "buckets", 1)
-    collectives = [after - before for before, after in pairwise(first["counts"])]
-    assert collectives[2:] == [1, 1, 1, 1, 0, 0, 0]
-    assert first["copied"] == [True] * 10
-    assert first["later_gradient"] == second["later_gradient"]
-
-
-def test_an_exchange_that_goes_on_gives_no_figure(root):
-    result = result_in(root / "averages_again")
-    assert (result.metrics.comm_s, result.metrics.comm_share) == (None, None)
-    assert "2 collectives a step" in result.unknown["comm_share"]
+def test_gradients_that_are_averaged_twice_are_counted_twice(root):
+    (exchange,) = result_in(root / "averages_again").exchanges
+    assert (exchange.calls, exchange.bytes) == (3, 2 * WEIGHT_BYTES)
 
 
 @pytest.mark.parametrize("name", ["one_slow_loader", "trainer_with_one_slow_loader"])
@@ -141,10 +127,14 @@ def test_a_delay_in_the_collectives_of_fsdp_is_communication(root):
     [
         ("buckets", "ddp", {"all-reduce": (1, 1)}),
         ("static_graph", "ddp", {"all-reduce": (1, 1)}),
-        ("unused_weights", "ddp", {"all-reduce": (1, 1)}),
+        (
+            "unused_weights",
+            "ddp",
+            {"all-reduce": (2, 1 + 12 / WEIGHT_BYTES)},
+        ),  # and which were used
         ("two_models", "ddp", {"all-reduce": (2, 1)}),
         ("fsdp", "fsdp", {"all-gather": (4, 2), "reduce-scatter": (2, 1)}),
-        ("fsdp_1", "fsdp", {"all-gather": (1, 1), "reduce-scatter": (1, 1)}),
+        ("fsdp_1", "fsdp", {"all-gather": (2, 2), "reduce-scatter": (1, 1)}),
         ("hsdp", "hsdp", {"all-reduce": (2, 1)}),
     ],
 )
@@ -155,7 +145,7 @@ def test_the_exchanges_of_a_step_are_counted_and_timed(root, name, parallel, exp
     assert (result.observed.parallel, metrics.gradient_bytes) == (parallel, WEIGHT_BYTES)
     assert metrics.exchange_alone_s == pytest.approx(sum(x.alone_s for x in result.exchanges))
     assert metrics.comm_share is not None
-    assert "overlap_share" in result.unknown or 0 <= metrics.overlap_share <= 1
+    assert 0 <= metrics.overlap_share <= 1 and all(x.time_s > 0 for x in result.exchanges)
     assert metrics.node_allreduce_latency_s == metrics.allreduce_latency_s > 0
 
 

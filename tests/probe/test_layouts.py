@@ -75,9 +75,9 @@ def test_an_epoch_is_shared_among_the_replicas(root, name):
 
 
 @pytest.mark.parametrize("name", ["fsdp_and_tp", "tp_by_hand", "context_parallel"])
-def test_the_gradient_sync_alone_is_not_given_as_all_communication(root, name):
+def test_the_collectives_of_every_axis_are_communication(root, name):
     result = result_in(root / name)
-    assert result.metrics.comm_share is None and "2 ranks" in result.unknown["comm_share"]
+    assert result.metrics.comm_share > 0 and result.observed.other_collectives > 0
 
 
 def test_ranks_whose_inputs_are_gathered_each_bring_samples(root):

@@ -63,7 +63,8 @@ def test_what_was_not_observed_is_null(results):
     assert (told.observed.dtype, told.parameters, told.metrics.tokens) == ("fp32", 5, None)
     assert told.metrics.comm_share is not None and told.metrics.allreduce_bytes_per_s > 0
     assert (untold.observed.dtype, untold.parameters, untold.metrics.tokens) == (None, None, 96)
-    assert (untold.metrics.comm_share, untold.metrics.mfu, untold.steps.loss) == (None,) * 3
+    assert (untold.metrics.mfu, untold.steps.loss) == (None, None)
+    assert untold.metrics.comm_share > 0
     assert results["never_timed"].metrics.data_wait_share is None
 
 

@@ -75,7 +75,7 @@ def test_fixed_steps_are_exact(pattern, warmup, steps):
 def test_auto_mode_and_the_steps_after_it_stay_inside_the_time_limit(step_s, limit_s, seed):
     measure = Measure(target_error=1e-6, max_steps=5000, profile=True)
     source = Shape(step_s=step_s).times(seed)
-    order, times = play(measure, source, limit_s=limit_s, can_skip_exchange=True, ranks=8)
+    order, times = play(measure, source, limit_s=limit_s, can_watch_collectives=True, ranks=8)
     assert order.stopped_by in ("time-limit", "cap")
     assert sum(times) + (order.communication_steps + order.trace_steps) * step_s <= limit_s + step_s
 

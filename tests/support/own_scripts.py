@@ -10,11 +10,11 @@ import time
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from hpcbench import Recorder
+from support.slow_network import slow_down
 
 DELAY_S = 0.3
 RANK = int(os.environ.get("RANK", 0))
@@ -176,13 +176,9 @@ def slow_rank():
 
 
 def slow_exchange():
-    def slow(state, bucket):
-        time.sleep(DELAY_S)
-        return allreduce_hook(state, bucket)
-
     join()
     model, train = make()
-    model.register_comm_hook(None, slow)
+    slow_down("allreduce_", DELAY_S)
     loop(model, train, data(100))
 
 

@@ -11,9 +11,10 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from support import simulated_cuda
+from support import simulated_cuda, simulated_profiler
 
 gpu = simulated_cuda.install()
+simulated_profiler.install()
 
 from hpcbench.probe.measurement import Measurement  # noqa: E402
 from hpcbench.workloads.engines import optimizer  # noqa: E402
@@ -41,6 +42,10 @@ def slow_gpu_of_rank_1(patch):
 
 def slow_exchange(patch):
     patch.setattr(gpu, "collective_s", DELAY_S)
+
+
+def no_cupti(patch):
+    patch.setattr(simulated_profiler.Profile, "_kernel", lambda *args: None)
 
 
 def two_nodes(patch):

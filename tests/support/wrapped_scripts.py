@@ -11,12 +11,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from hpcbench import Recorder
+from support.slow_network import slow_down
 
 DELAY_S = 0.2
 WIDTH = 64
@@ -55,35 +55,8 @@ def note(**facts):
     Path(os.environ["HPCBENCH_ATTEMPT"], f"seen-{RANK}.json").write_text(json.dumps(facts))
 
 
-def slowed(name):
-    """Delay one of torch's collectives until the returned function is called."""
-    real = getattr(dist, name)
-    setattr(dist, name, lambda *args, **options: time.sleep(DELAY_S) or real(*args, **options))
-    return lambda: setattr(dist, name, real)
-
-
-def sets_its_own_sync():
-    def slow(state, bucket):
-        time.sleep(DELAY_S)
-        return allreduce_hook(state, bucket)
-
-    model = DistributedDataParallel(layers())
-    model.register_comm_hook(None, slow)
-    train(model, before=lambda _: setattr(model, "require_backward_grad_sync", True))
-
-
 def buckets():
-    """Its gradients are views of DDP's buckets in every step that makes the copies."""
-    model, copied = DistributedDataParallel(layers(), gradient_as_bucket_view=True), []
-
-    def look(_):
-        copied.append(len({p.grad.untyped_storage().data_ptr() for p in model.parameters()}) == 1)
-
-    before = dist.group.WORLD._get_sequence_number_for_group
-    counts = []
-    train(model, before=lambda _: counts.append(before()), after=look)
-    model(torch.full((2, WIDTH), RANK + 1.0)).sum().backward()
-    note(copied=copied, counts=counts, later_gradient=model.module[0].weight.grad.sum().item())
+    train(DistributedDataParallel(layers(), gradient_as_bucket_view=True))
 
 
 def averages_again():
@@ -110,13 +83,9 @@ def slow_ranks_in_turn():
 def second_model():
     """The Recorder is not told of it."""
 
-    def slow(state, bucket):
-        time.sleep(DELAY_S)
-        return allreduce_hook(state, bucket)
-
     other = DistributedDataParallel(layers())
-    other.register_comm_hook(None, slow)
     model = DistributedDataParallel(layers())
+    slow_down("allreduce_", DELAY_S / 2)
     train(model, after=lambda _: other(torch.ones(WIDTH)).sum().backward())
 
 
@@ -125,7 +94,7 @@ def many_collectives():
     train(model, after=lambda _: [dist.all_reduce(torch.ones(1)) for _ in range(20)])
 
 
-def fails_without_exchange():
+def fails_after_the_window():
     steps = iter(range(100))
 
     def check(_):
@@ -173,11 +142,10 @@ def sharded(shape):
 
 
 def fsdp():
-    new = hasattr(dist, "reduce_scatter_single")
-    restore = slowed("reduce_scatter_single" if new else "reduce_scatter_tensor")
+    restore = slow_down("_reduce_scatter_base_", DELAY_S)
     steps = iter(range(100))
     # Only the steps are slowed, which spares the wait in the collectives that are timed alone.
-    train(sharded((2,)), after=lambda _: next(steps) == 5 and restore())
+    train(sharded((2,)), after=lambda _: next(steps) == 9 and restore())
 
 
 def hsdp():

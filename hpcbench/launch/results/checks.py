@@ -21,8 +21,6 @@ _QUEUED_SHARE, _QUEUED_S = 0.25, 0.005
 """With less queued after a forward pass, in both senses, the GPU is keeping up with the host."""
 _BUSY_GPU = 0.9
 _GC_SHARE, _GC_S = 0.05, 0.5
-_FEW_COLLECTIVES = 8
-"""As many as logging and gradient clipping may need in a step."""
 _EARLY_ENDS = {
     "cap": "measure.max_time or max_steps ended the run",
     "time-limit": "the job's time limit ended the run",
@@ -153,16 +151,16 @@ def _work(job: Job, figures: Figures) -> Found:
 
 
 def _after_window(job: Job, figures: Figures) -> Found:
-    found = figures.reports[0].communication
-    others = found.collectives_run or 0
-    if found.compute_s and others > _FEW_COLLECTIVES:
-        what = f"{others:g} collectives a step, such as SyncBatchNorm's, are not DDP's or FSDP's"
-        message = f"{what}, and cannot be told from compute"
-        yield Finding("other-collectives", message)
+    reports = figures.reports
+    remedy = (
+        "see its log; if watching its collectives caused it, set measure.communication_steps: 0"
+    )
+    if any(each.is_interim for each in reports) and not any(each.late_error for each in reports):
+        message = "the program failed, hung or was stopped after the timed window"
+        yield Finding("late-error", f"{message}, so later figures are missing", remedy)
     for report in figures.reports:
         if report.late_error:
             message = f"rank {report.rank} failed after the timed window, with {report.late_error}"
-            remedy = "if the steps without exchange caused it, set measure.communication_steps: 0"
             yield Finding("late-error", message, remedy)
         if report.checkpoint_error:
             yield Finding("no-checkpoint", f"no checkpoint was timed: {report.checkpoint_error}")

@@ -22,7 +22,6 @@ def correct(job: Job, reports: Sequence[RankReport], replicas: Replicas, notes: 
         return
     if len(reports) > 1 and not notes.independent_ranks:
         _leave_out_waits_for_pauses(reports)
-        _distrust_steps_that_exchanged(reports)
     count_once(replicas)
     if notes.script_counts:
         _check_samples_against_batches(job, replicas.counted, notes)
@@ -53,22 +52,10 @@ def _leave_out_waits_for_pauses(reports: Sequence[RankReport]) -> None:
             series.time_s[step] = source.time_s[step]
             for name in series.laps.keys() & source.laps.keys() - set(PAUSES):
                 series.laps[name][step] = source.laps[name][step]
-        own = enumerate(found.compute_s, found.first_step)
-        found.compute_s = [s for step, s in own if step not in sources] or found.compute_s
-
-
-def _distrust_steps_that_exchanged(reports: Sequence[RankReport]) -> None:
-    """Without an exchange, ranks' weights drift apart. If not, something still exchanged."""
-    first = reports[0].communication
-    checksums = {report.communication.weights_checksum for report in reports}
-    in_step = len(checksums) == 1 and first.weights_checksum != reports[0].weights_checksum
-    if first.compute_s and first.collectives_run and in_step:
-        for report in reports:
-            report.communication.compute_s, report.communication.passes_s = [], None
-        first.obstacle = (
-            f"with DDP's exchange left out, {first.collectives_run:.3g} collectives a step "
-            "still kept the ranks' weights equal"
-        )
+        if found.steps:
+            found.steps = [step for step in found.steps if step.number not in sources]
+            if not found.steps:
+                found.obstacle = "in every watched step, one rank paused while others waited"
 
 
 def _check_samples_against_batches(job: Job, reports: Sequence[RankReport], notes: Notes) -> None:

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import cycle, zip_longest
-from operator import add
+from itertools import zip_longest
 from statistics import fmean, median, quantiles
 
+from hpcbench.launch.results.communication import StepParts, Watched
 from hpcbench.launch.results.peaks import peak_flops_per_s
 from hpcbench.launch.results.replicas import Replicas
 from hpcbench.launch.results.whole_counts import usual_samples
 from hpcbench.probe.facts import Notes, RankReport, RankWindow, total, usable_warmup
+from hpcbench.probe.records import Exchange
 from hpcbench.probe.sensors.nvml import usage
 from hpcbench.probe.step_statistics import relative_error
 from hpcbench.probe.timeline import PAUSES
@@ -38,6 +39,8 @@ class Figures:
         self.windows = [RankWindow(report, slice(self.warmup, report.end)) for report in reports]
         self.slowest = max(self.windows, key=lambda window: sum(window.time_s))
         self.window_s = sum(self.slowest.time_s)
+        self.watched = Watched(self.windows)
+        self.ranks_work_alone = len(reports) == 1 or notes.independent_ranks
         self.nodes: dict[tuple[str, str | None], list[RankReport]] = {}
         for report in reports:
             self.nodes.setdefault((report.host, report.node_rank), []).append(report)
@@ -52,7 +55,7 @@ class Figures:
             dtype=reports[0].dtype,
             device_name=reports[0].device_name,
             hosts=list(dict.fromkeys(report.host for report in reports)),
-            ranks=[self._rank(window) for window in self.windows],
+            ranks=[self._rank(index) for index in range(len(reports))],
             parallel=self.notes.parallel,
             layout=self.replicas.degrees(),
             replicas=len(self.replicas.groups),
@@ -62,13 +65,13 @@ class Figures:
             graph_breaks=max(
                 (n for r in reports if (n := r.graph_breaks) is not None), default=None
             ),
-            other_collectives=reports[0].communication.collectives_run,
+            other_collectives=None if self.watched.reason else self.watched.other_calls(),
             passes=min(report.passes for report in reports) if reports[0].batches else None,
             taken_as=self.notes.taken_as,
         )
 
-    def _rank(self, window: RankWindow) -> Rank:
-        report = window.report
+    def _rank(self, index: int) -> Rank:
+        window, report, parts = self.windows[index], self.reports[index], self._parts(index)
         return Rank(
             rank=report.rank,
             host=report.host,
@@ -79,7 +82,10 @@ class Figures:
             loader_workers=report.loader_workers,
             step_time_s=fmean(window.time_s) if window.time_s else None,
             data_wait_s=window.mean("wait"),
-            compute_s=self._compute_s(window),
+            compute_s=parts.compute_s if parts else None,
+            comm_s=parts.comm_s if parts else None,
+            comm_wait_s=parts.wait_s if parts else None,
+            input_elements=self.watched.input_elements(index),
             weights_checksum=report.weights_checksum,
             data_checksum=report.data_checksum,
         )
@@ -168,10 +174,15 @@ class Figures:
             latency_s=self._latency(),
         )
 
+    @cached_property
+    def exchanges(self) -> list[Exchange]:
+        return [] if self.watched.reason else self.watched.exchanges()
+
     def _communication(self, step_s: float) -> Metrics:
-        comm_s, error_s = self._comm_s(step_s), self._comm_error_s(step_s)
-        found = self.reports[0].communication
-        alone_s = total(exchange.alone_s for exchange in found.exchanges) or None
+        watched, found = self.watched, self.reports[0].communication
+        comm_s = error_s = overlap = None
+        if not watched.reason:
+            comm_s, error_s, overlap = watched.comm_s(), watched.comm_error_s(), watched.overlap()
         return Metrics(
             comm_s=comm_s,
             comm_share=_over(comm_s, step_s),
@@ -181,8 +192,8 @@ class Figures:
             node_allreduce_bytes_per_s=found.one_node.bytes_per_s,
             node_allreduce_latency_s=found.one_node.latency_s,
             gradient_bytes=self.notes.gradient_bytes,
-            exchange_alone_s=alone_s,
-            overlap_share=_overlap(comm_s, error_s, alone_s),
+            exchange_alone_s=sum(found.alone_s.values()) or None,
+            overlap_share=overlap,
         )
 
     def _gpu_use(self) -> Metrics:
@@ -209,24 +220,19 @@ class Figures:
         """The rank whose compute and data wait exceed the others' by 5% of a step and by noise."""
         if len(self.windows) < 2 or not all(window.time_s for window in self.windows):
             return None
-        # A collective of the script's own, such as for logging, makes all steps equally long.
-        # The passes alone, or the wait for data alone, then still show who is late.
-        views: list[Sequence[float | None]] = [
-            [self._compute_s(window) for window in self.windows],
-            [report.communication.passes_s for report in self.reports],
-            [0.0] * len(self.windows),
+        # Without watched steps, the wait for data alone may still show who is late.
+        by_rank = [self._parts(index) for index in range(len(self.windows))]
+        own = [
+            (window.mean("wait") or 0.0) + (parts.compute_s if parts else 0.0)
+            for window, parts in zip(self.windows, by_rank, strict=True)
         ]
-        return next(filter(None, (self._late_rank(v) for v in views if None not in v)), None)
-
-    def _late_rank(self, computes: Sequence[float | None]) -> Straggler | None:
-        pairs = zip(self.windows, computes, strict=True)
-        own = [(window.mean("wait") or 0.0) + (compute_s or 0.0) for window, compute_s in pairs]
         late = own.index(max(own))
         delay_s = own[late] - median(own[:late] + own[late + 1 :])
         window = self.windows[late]
+        computes_s = [] if self.watched.reason else self.watched.computes(late)
         noise_s = sum(
             (relative_error(times) or 0.0) * fmean(times)
-            for times in (window.report.communication.compute_s, window.laps("wait"))
+            for times in (computes_s, window.laps("wait"))
             if times
         )
         if delay_s <= max(_STRAGGLER_SHARE * fmean(self.slowest.time_s), noise_s):
@@ -254,41 +260,13 @@ class Figures:
     def _mean(self, name: str) -> float | None:
         return fmean(laps) if (laps := self._laps(name)) else None
 
-    def _compute_s(self, window: RankWindow) -> float | None:
-        if window.report.communication.compute_s:
-            return fmean(window.report.communication.compute_s)
-        if window.time_s and (len(self.windows) == 1 or self.notes.independent_ranks):
-            return fmean(window.time_s) - (window.mean("wait") or 0.0)
+    def _parts(self, index: int) -> StepParts | None:
+        window = self.windows[index]
+        if not self.watched.reason:
+            return self.watched.parts[index]
+        if window.time_s and self.ranks_work_alone:
+            return StepParts(fmean(window.time_s) - (window.mean("wait") or 0.0), 0.0, 0.0)
         return None
-
-    @cached_property
-    def _computes(self) -> list[tuple[float, ...]]:
-        """For each step without exchange that every rank timed: their computes."""
-        by_rank = [report.communication.compute_s for report in self.reports]
-        steps = min(map(len, by_rank)) if len(by_rank) > 1 else 0
-        return list(zip(*(each[len(each) - steps :] for each in by_rank), strict=True))
-
-    def _comm_s(self, step_s: float) -> float | None:
-        """The step time, less what it would be if ranks waited for each other but sent nothing.
-
-        The slowest rank is found step by step: with batches of uneven length, it keeps changing.
-        """
-        if not self._computes:
-            return None
-        waits = zip_longest(*(w.laps("wait") or [0.0] for w in self.windows), fillvalue=0.0)
-        added_by_waits = fmean(
-            max(map(add, computes, waits_s)) - max(computes)
-            for computes, waits_s in zip(cycle(self._computes), waits)
-        )
-        return max(0.0, step_s - fmean(map(max, self._computes)) - added_by_waits)
-
-    def _comm_error_s(self, step_s: float) -> float | None:
-        """The two means that `_comm_s` subtracts come from different steps."""
-        slowest = list(map(max, self._computes))
-        step_error, compute_error = relative_error(self.slowest.time_s), relative_error(slowest)
-        if step_error is None or compute_error is None:
-            return None
-        return math.hypot(step_error * step_s, compute_error * fmean(slowest))
 
     def _peak(self) -> float | None:
         if self.measure.peak_tflops:
@@ -314,13 +292,6 @@ def cores_of(node: Sequence[RankReport]) -> tuple[int, int, int]:
 
 def _largest(values: Iterable[float | None]) -> float | None:
     return max((value for value in values if value is not None), default=None)
-
-
-def _overlap(comm_s: float | None, error_s: float | None, alone_s: float | None) -> float | None:
-    """The share of the exchange that is hidden, unless noise could pass for the whole of it."""
-    if comm_s is None or not alone_s or (error_s or 0) > alone_s:
-        return None
-    return max(0, 1 - comm_s / alone_s)
 
 
 def _over(value: float | None, whole: float) -> float | None:

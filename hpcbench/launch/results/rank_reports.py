@@ -12,18 +12,18 @@ from hpcbench.probe.facts import RankReport
 from hpcbench.probe.settings import FACTS
 from hpcbench.text import listing
 
-_NAME = re.compile(r"rank-(\d+)-of-(\d+)(\.provisional)?\.json")
+_NAME = re.compile(r"rank-(\d+)-of-(\d+)(\.provisional|\.window)?\.json")
 
 
 def final_reports(folder: Path, ranks: int) -> list[RankReport]:
     """The reports of a finished measurement on all `ranks`; none until the last is written."""
-    group = _groups(folder, provisional=False).get(ranks, {})
+    group = _groups(folder, [""]).get(ranks, {})
     return _read(group) if _is_whole(group, ranks) else []
 
 
 def last_reports(folder: Path, ranks: int, *, exited_with_0: bool) -> list[RankReport]:
     """The reports of a program that has ended, even if its process group has another size."""
-    groups = _groups(folder, provisional=exited_with_0)
+    groups = _groups(folder, ["", ".provisional", ".window"] if exited_with_0 else ["", ".window"])
     if not groups:
         return []
     size = ranks if ranks in groups else max(groups)
@@ -38,12 +38,12 @@ def last_reports(folder: Path, ranks: int, *, exited_with_0: bool) -> list[RankR
     )
 
 
-def _groups(folder: Path, *, provisional: bool) -> dict[int, dict[int, Path]]:
-    """By the size of a process group, each rank's file. A final one comes before a provisional."""
+def _groups(folder: Path, kinds: list[str]) -> dict[int, dict[int, Path]]:
+    """By the size of a process group, each rank's file: final, or provisional, or the window's."""
     groups: dict[int, dict[int, Path]] = defaultdict(dict)
     for path in sorted((folder / FACTS).glob("rank-*.json")):
         name = _NAME.fullmatch(path.name)
-        if name and (provisional or not name[3]):
+        if name and (name[3] or "") in kinds:
             groups[int(name[2])].setdefault(int(name[1]), path)
     return groups
 

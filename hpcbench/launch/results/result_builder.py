@@ -36,7 +36,7 @@ def build(job: Job, figures: Figures) -> Result:
         warnings=[*slow_network, *checks.warnings(job, figures)],
         straggler=figures.straggler(),
         memory=_worst_memory(reports),
-        exchanges=reports[0].communication.exchanges,
+        exchanges=figures.exchanges,
         checkpoint=_measured_checkpoint(reports) or _script_checkpoint(reports),
         left_out_s=figures.left_out_s(),
         pauses=pauses_of(reports),
@@ -112,18 +112,14 @@ def _unknown(figures: Figures, metrics: Metrics) -> dict[str, str]:
     reports, reasons = figures.reports, {}
     if not figures.window_s:
         return {}
-    if len(reports) > 1 and not figures.notes.independent_ranks:
-        obstacles = (report.communication.obstacle for report in reports)
-        ended = "the loop or the job's time ended before the steps without exchange had run"
-        if any(report.late_error for report in reports):
-            ended = "the script failed in the steps without exchange"
-        reasons["comm_share"] = next(filter(None, obstacles), ended)
+    if figures.watched.reason and not figures.ranks_work_alone:
+        reasons["comm_share"] = figures.watched.reason
+    elif not figures.watched.knows_ends:
+        reasons["overlap_share"] = "this release of torch does not tell when DDP's all-reduces end"
     for report in reports:
         if error := report.communication.alone_error:
             reason = f"timing collectives alone failed on rank {report.rank}: {error}"
             reasons |= dict.fromkeys(("allreduce_bytes_per_s", "exchange_alone_s"), reason)
-    if metrics.exchange_alone_s and metrics.comm_s is not None:
-        reasons["overlap_share"] = "the exchange is shorter than the noise in the step times"
     reasons["data_wait_share"] = "no loader was timed; iterate over recorder.timed(loader)"
     if reports[0].device == "cuda":
         reasons["mfu"] = (

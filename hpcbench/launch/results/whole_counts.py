@@ -45,9 +45,6 @@ def _add_up_model(replicas: Replicas, notes: Notes) -> None:
         notes.unknown["parameters"] = f"{split}, whose slices of the weights cannot be told apart"
     notes.parameters, notes.trainable_parameters = parameters or (None, None)
     notes.gradient_bytes = None  # a forecast would take it for all that the ranks send
-    notes.unknown["comm_share"] = f"{split}, whose messages cannot be told from compute"
-    for report in (report for group in replicas.groups for report in group):
-        report.communication.compute_s, report.communication.passes_s = [], None
     own, whole = replica[0].counts.flops_per_step, replicas.flops_per_step()
     if notes.flops_are_given:
         return

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import torch.distributed as dist
 
-from hpcbench.cluster.kit.collectives import allocate, bus_bandwidth
-from hpcbench.probe.communication.skipping import Traffic
+from hpcbench.cluster.kit.collectives import PASSES, allocate, bus_bandwidth
 from hpcbench.probe.facts import AllReduce
 from hpcbench.probe.rank_sync import RankSync
-from hpcbench.probe.records import Exchange
 from hpcbench.probe.sensors.deadline import time_left_s
 from hpcbench.probe.sensors.devices import Device
+from hpcbench.probe.watch_facts import Channel, WatchedStep
 
 _MAX_BYTES = 2**30
 _ROUNDS = 3
@@ -38,26 +38,31 @@ class CollectiveTimer:
         bandwidth = bus_bandwidth("all-reduce", size, ranks, seconds) if seconds else None
         return AllReduce(size, bandwidth, self._time("all-reduce", 1, group, _LATENCY_CALLS))
 
-    def replay(self, traffic: Traffic, steps: int, ranks_per_node: int) -> list[Exchange]:
-        """A step's collectives, each kind timed at its mean size on its own group."""
-        exchanges = []
-        # Ranks meet them in one order, since the real ones would hang otherwise.
-        for (name, group), sizes in traffic.items():
-            ranks, calls = dist.get_process_group_ranks(group), len(sizes) / steps
-            plan = [round(fmean(sizes)), min(_REPLAYED_CALLS, max(1, round(calls)))]
-            size, replayed = json.loads(self._ranks.agree(f"plan/{self._votes}", json.dumps(plan)))
-            seconds = self._time(name, size, group, replayed)
-            exchanges.append(
-                Exchange(
-                    name=name,
-                    ranks=len(ranks),
-                    nodes=len({rank // ranks_per_node for rank in ranks}),
-                    calls=calls,
-                    bytes=round(sum(sizes) / steps),
-                    alone_s=seconds and seconds * calls,
-                )
-            )
-        return exchanges
+    def replay(
+        self, steps: Sequence[WatchedStep], groups: Mapping[Channel, Any]
+    ) -> dict[int, float]:
+        """By channel, a step's time for the kinds that can be timed, each at its mean size."""
+        channels = list(groups)
+        sizes: dict[int, list[int]] = defaultdict(list)
+        for step in steps:
+            for call in step.calls:
+                if call.counts and channels[call.channel].name in PASSES:
+                    sizes[call.channel].append(call.bytes)
+        order = sorted(sizes, key=lambda index: _shape(channels[index]))
+        # Each rank times its own groups, in turns that all take together, or else they would hang.
+        shapes = [_shape(channels[index]) for index in order]
+        is_alike = self._ranks.agree("replay/shapes", str(shapes)) == str(shapes)
+        if not self._ranks.all("replay", is_alike and len(set(shapes)) == len(shapes)):
+            return {}
+        alone_s = {}
+        for index in order:
+            channel, calls = channels[index], len(sizes[index]) / len(steps)
+            plan = [round(fmean(sizes[index])), min(_REPLAYED_CALLS, max(1, round(calls)))]
+            topic = f"plan/{self._votes}/{channel.ranks[0]}"
+            size, replayed = json.loads(self._ranks.agree(topic, json.dumps(plan)))
+            if seconds := self._time(channel.name, size, groups[channel], replayed):
+                alone_s[index] = seconds * calls
+        return alone_s
 
     def _time(self, name: str, size: int, group: Any, calls: int) -> float | None:
         """The median time of a call, where `calls` are made back to back."""
@@ -67,3 +72,23 @@ class CollectiveTimer:
             return None
         assert collective
         return collective.time(calls, _ROUNDS, self._tick)
+
+
+def group_of_node(ranks: RankSync, per_node: int) -> Any:
+    """A new group of this node's ranks, or None if they cannot make one. Every rank must call it.
+
+    Each rank makes only its own. `new_subgroups` has all ranks split NCCL's communicator once for
+    every node, which can outlast the hang limit.
+    """
+    first = ranks.rank - ranks.rank % per_node
+    # Torch names such a group by the number of those that the rank has, so that must be equal.
+    known = str(len(dist.distributed_c10d._world.pg_names))
+    is_alike = ranks.agree(f"groups/{first}", known) == known
+    if not ranks.all("node groups", is_alike and dist.get_backend() != "mpi"):
+        return None
+    return dist.new_group(list(range(first, first + per_node)), use_local_synchronization=True)
+
+
+def _shape(channel: Channel) -> tuple[str, int, int]:
+    """What the groups along one axis of a mesh have in common."""
+    return channel.name, len(channel.ranks), max(channel.ranks) - min(channel.ranks)

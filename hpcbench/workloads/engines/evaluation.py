@@ -25,10 +25,6 @@ def evaluate(context: EngineContext, model: torch.nn.Module, dataset: Samples) -
     # FSDP needs every rank in every forward pass, so a rank with a batch less runs a spare one.
     spare = [[0]] * (len(starts[:: run.gpus]) - len(mine))
     measurement.announce("evaluating", len(mine))
-    if run.gpus > 1 and not context.sharded:
-        # The steps without gradient exchange have let the ranks' weights drift apart.
-        for parameter in model.parameters():
-            dist.broadcast(parameter.data, 0)
     model.eval()
     measurement.memory_stage("eval")
     began = time.perf_counter()

@@ -87,27 +87,6 @@ def test_throughput_is_all_work_over_the_slowest_window():
     assert (found.samples_per_s, found.step_time_s, found.tokens_per_s) == (6, 2, None)
 
 
-def test_ranks_that_wait_for_data_in_turn_are_not_communication():
-    waits = [[0.5, 0.0] * 15, [0.0, 0.5] * 15]
-    reports = [waiting(n, waits[n], compute_s=[0.4]) for n in (0, 1)]
-    assert metrics(*reports).comm_s == pytest.approx(0.1)
-
-
-def test_ranks_that_compute_longest_in_turn_are_not_communication():
-    computes = [[0.9, 0.3] * 4, [0.3, 0.9] * 4]
-    found = metrics(*(waiting(n, [0.0] * STEPS, compute_s=computes[n]) for n in (0, 1)))
-    assert (found.comm_s, found.comm_share_error) == pytest.approx((0.1, 0))
-
-
-@pytest.mark.parametrize(
-    ("compute_s", "expected"), [([0.95] * 8, 0.75), ([0.2] * 4 + [1.7] * 4, None)]
-)
-def test_overlap_is_given_only_where_the_exchange_stands_out_from_the_noise(compute_s, expected):
-    exchange = result.Exchange(name="all-reduce", ranks=2, nodes=1, calls=1, bytes=8, alone_s=0.2)
-    reports = [waiting(n, [0.0] * STEPS, compute_s=compute_s, exchanges=[exchange]) for n in (0, 1)]
-    assert metrics(*reports).overlap_share == pytest.approx(expected)
-
-
 def test_an_impossible_mfu_gets_a_warning(tmp_path):
     job = Job.load(write_job(tmp_path, workload={"device": "cuda"}))
     figures = Figures([report(0)], job.measure, Notes(flops_per_sample=1e14))

@@ -37,14 +37,10 @@ def planted_delays():
 
 
 def slow_exchange():
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-
-    def slow(state, bucket):
-        time.sleep(DELAY_S)
-        return allreduce_hook(state, bucket)
+    from support.slow_network import slow_down
 
     model = DDP(Language())
-    model.register_comm_hook(None, slow)
+    slow_down("allreduce_", DELAY_S)
     optimizer = adam(model)
     while True:
         model.require_backward_grad_sync = True

@@ -38,6 +38,7 @@ BUGS = ["no_record_stream", "no_wait_stream", "event_read_early", "tensor_left_o
 PLANTS = [
     *itertools.product(ENGINES, DELAYS),
     *itertools.product(["loop"], [*BUGS, "loss_read_in_step", "shared_gpu", "mixed_devices"]),
+    ("loop", "no_cupti"),
 ]
 
 
@@ -94,6 +95,7 @@ def test_the_cuda_path_runs_as_asked_without_a_fault(attempt, name):
     assert result.observed.dtype == result.asked.workload["precision"]
     assert 0 < result.metrics.forward_s < result.metrics.step_time_s
     assert result.memory["train"].device_peak > 0
+    assert "comm_share" not in result.unknown
 
 
 @pytest.mark.parametrize("name", [name for name in SETUPS | OTHER_LOOPS if "loop" in name])
@@ -143,6 +145,12 @@ def test_a_slow_exchange_shows_as_communication(attempt, engine):
     result = attempt(f"{engine}-slow_exchange")[0]
     assert result.metrics.comm_s > 0.9 * DELAY_S and result.metrics.data_wait_share < 0.05
     assert result.straggler is None
+
+
+def test_without_the_profilers_kernels_communication_is_null_with_the_reason(attempt):
+    result = attempt("loop-no_cupti")[0]
+    assert result.metrics.samples_per_s > 0 and result.metrics.comm_s is None
+    assert "CUPTI" in result.unknown["comm_share"]
 
 
 @pytest.mark.parametrize(

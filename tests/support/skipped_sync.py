@@ -1,5 +1,6 @@
 """Training steps in which DDP or FSDP does all its work, except sending anything.
 
+What a step gains by that is an independent check of the communication that the probe finds.
 The exchange is cut off below the wrapper, where a script's own `no_sync` or
 `require_backward_grad_sync` cannot switch it on again. Copies into and out of buckets still happen.
 """
