@@ -36,6 +36,7 @@ from hpcbench.store.migrate import UNFINISHED as UNFINISHED
 from hpcbench.store.privacy import access_mode
 from hpcbench.store.recovery import stored_jobs, warn_missing
 from hpcbench.store.result import Result, read_result
+from hpcbench.store.revision import Revision
 from hpcbench.store.stored import read_stored, stored_json
 from hpcbench.store.verdict import Verdict
 
@@ -63,6 +64,7 @@ class JobInputs(Record):
     vary: dict[str, JsonValue] = {}
     prepared: Prepared = Prepared()
     program_files: dict[str, str] = {}
+    revision: Revision | None = None
 
 
 class Manifest(Record):
@@ -391,6 +393,8 @@ def _covering(spec: Spec, runs: list[Run]) -> Spec:
     )
     # Strong scaling keeps the global batch that the first grid implied.
     batch, kept = spec.batch, {run.global_batch for run in runs if run.scaling == "strong"}
-    if len(kept) == 1 and kept != {strong_batch(batch, grid.gpus)}:
+    if len(kept) == 1 and (
+        spec.workload.ranks_per_replica or kept != {strong_batch(batch, grid.gpus)}
+    ):
         batch = batch.model_copy(update={"global_": kept.pop()})
     return spec.model_copy(update={"grid": grid, "batch": batch})

@@ -7,13 +7,15 @@ from hpcbench.errors import SettingError
 from hpcbench.store.folder import JobInputs
 from hpcbench.store.job import Job, Prepared
 from hpcbench.store.program import combined_digest, fingerprint
+from hpcbench.store.revision import revision_of
 from hpcbench.workloads.preparation import prepare_workload, sample_count
 
 
 def current_inputs(job: Job, cache: Path, workdir: Path) -> JobInputs:
     """The job's files as they are now. A model and its data are prepared if they are missing."""
     if not job.workload.built_in:
-        return JobInputs(vary=job.run.vary, program_files=fingerprint(job.workload, workdir))
+        files = fingerprint(job.workload, workdir)
+        return JobInputs(vary=job.run.vary, program_files=files, revision=revision_of(files))
     prepared = prepare_workload(job.workload, cache, progress=sys.stderr.isatty())
     return JobInputs(vary=job.run.vary, prepared=prepared)
 

@@ -14,8 +14,10 @@ from typing import Any
 
 from hpcbench import __version__
 from hpcbench.probe.sensors.devices import Device, cpu_name
+from hpcbench.probe.sensors.packages import imported_packages, may_use
 
-_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "deepspeed", "numpy")
+_LIBRARIES = ("transformers", "accelerate", "peft", "deepspeed")
+"""These can change a speed, so they are also named where the program uses them through another."""
 
 
 def compile_seconds() -> float | None:
@@ -53,10 +55,16 @@ class CollectorClock:
 
 
 def versions(device: Device | None) -> dict[str, str]:
-    """The versions of Python and of the libraries that the process has loaded."""
-    found = {"hpcbench": __version__, "python": platform.python_version()}
-    for name in _LIBRARIES:
-        if version := getattr(sys.modules.get(name), "__version__", None):
+    """The versions of Python and of the packages that the program has loaded."""
+    imported = imported_packages()
+    found = {"hpcbench": __version__, "python": platform.python_version(), **imported}
+    main = getattr(sys.modules["__main__"], "__package__", None) or ""
+    is_built_in = main.startswith("hpcbench.workloads")
+    users = imported.keys() - {"hpcbench"}
+    for name in ("torch", "numpy", *_LIBRARIES):
+        version = getattr(sys.modules.get(name), "__version__", None)
+        # A site's start-up code, or a fork server, may have loaded it for nothing.
+        if version and (is_built_in or name not in _LIBRARIES or may_use(users, name)):
             found[name] = str(version)
     if device and device.kind == "cuda":
         import torch
