@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,12 +14,15 @@ from hpcbench.analysis.comparison import Comparison, compare_studies
 from hpcbench.analysis.forecasting.next_runs import next_runs
 from hpcbench.analysis.forecasting.speed import speed_at
 from hpcbench.analysis.formatting import plain_cells
+from hpcbench.analysis.layouts import fastest_layouts
 from hpcbench.analysis.measurements import Repeat
 from hpcbench.analysis.readers import read_all
-from hpcbench.analysis.readers.read_options import Options
+from hpcbench.analysis.readers.read_options import Options, output_keys
+from hpcbench.analysis.recommendation import THRESHOLD
 from hpcbench.analysis.series import Family, Series, build_families
 from hpcbench.analysis.study import Study, checked_estimates, choose_headline
 from hpcbench.errors import InputError
+from hpcbench.files import user_path
 from hpcbench.spec import Scaling
 from hpcbench.spec.workload import Workload
 from hpcbench.text import listing
@@ -86,6 +89,9 @@ class Analysis(Study):
             "caveats": self.caveats,
             "findings": [asdict(finding) for finding in self.findings],
             "columns": [asdict(use) for use in self.inputs.columns],
+            "fastest_layouts": [
+                asdict(each) for each in fastest_layouts(self.headline, self.leads)
+            ],
             "next": [asdict(run) for run in next_runs(self.headline)],
         }
 
@@ -113,7 +119,7 @@ class Analysis(Study):
 def analyze(
     *paths: PathLike,
     scaling: Scaling | None = None,
-    threshold: float = 0.7,
+    threshold: float = THRESHOLD,
     budget: Budget | None = None,
     series: int | None = None,
     gpus: int | None = None,
@@ -124,11 +130,13 @@ def analyze(
     column: str | None = None,
     size_column: str | None = None,
     forecast: Sequence[int] | None = None,
+    output: str | Mapping[str, Any] | None = None,
 ) -> Analysis:
     """Read campaigns, folders of JSON logs and tables, and work out how they scale.
 
     The keywords are the flags of `hpcbench analyze`. Raises `InputError` if nothing is usable, or
-    if a file can be read in two ways.
+    if a file can be read in two ways. `output` is a preset, or the keys of `workload.output`, for
+    logs such as `slurm-123.out`.
     """
     if not paths:
         raise InputError("give a campaign folder, JSON logs or a table")
@@ -144,9 +152,12 @@ def analyze(
         raise InputError(f"--gpus: {gpus} is not a positive number")
     if unit not in (None, *UNITS):
         raise InputError(f"--unit: {unit} is none of {listing(UNITS)}")
-    places = [Path(path).expanduser() for path in paths]
+    places = [user_path(path) for path in paths]
     counts = _device_counts(devices, len(places))
-    options = [Options(scaling, n, decimal, column, gpus_per_node, size_column) for n in counts]
+    keys = output_keys(output)
+    options = [
+        Options(scaling, n, decimal, column, gpus_per_node, size_column, keys) for n in counts
+    ]
     inputs = read_all(list(zip(places, options, strict=True)))
     families = build_families(inputs.measurements, threshold, forecast or ())
 
@@ -192,7 +203,7 @@ def report(
 
     if not isinstance(subject, Analysis | Comparison):
         subject = analyze(subject)
-    path = None if output is None else Path(output).expanduser()
+    path = None if output is None else user_path(output)
     return write_report(subject, path, paper, title)
 
 

@@ -44,7 +44,7 @@ class Budget:
     """Passes over that work. On its own, over the data that the benchmark used."""
     runs: int = 1
     margin: float = CONTINGENCY
-    """The share to add for what is not itemised, such as evaluation: a proposal's contingency."""
+    """The share to add for what is not itemised: a proposal's contingency."""
 
     def __post_init__(self) -> None:
         if len(self._given) > 1:
@@ -91,6 +91,8 @@ class Cost:
     forecast: bool
     wall_hours: float
     """One run's steady steps."""
+    validation_hours: float
+    other_pause_hours: float
     startup_hours: float
     """One run's start-up and compilation, over all its jobs."""
     checkpoint_hours: float
@@ -109,7 +111,8 @@ class Cost:
 
     @property
     def run_hours(self) -> float:
-        return self.wall_hours + self.startup_hours + self.checkpoint_hours + self.lost_hours
+        running = self.wall_hours + self.validation_hours + self.other_pause_hours
+        return running + self.startup_hours + self.checkpoint_hours + self.lost_hours
 
 
 def steady_hours(speed: Speed, budget: Budget) -> float:
@@ -182,6 +185,8 @@ def cost_of(estimate: Estimate, margin: float, unit: Unit | None, *, as_billed: 
         nodes=speed.nodes,
         forecast=speed.basis != "measured",
         wall_hours=estimate.hours.training,
+        validation_hours=estimate.hours.validation,
+        other_pause_hours=estimate.hours.other_pauses,
         startup_hours=estimate.hours.startup,
         checkpoint_hours=estimate.hours.checkpoints,
         lost_hours=estimate.hours.lost,

@@ -90,8 +90,9 @@ def _of_network(series: Series) -> Iterator[Finding]:
     sizes = f"{listing(whole(point.size) for point in slow)} {series.setup.unit}"
     yield Finding(
         SLOW_NETWORK,
-        f"Slow network on {sizes}: {one_line(str(seen)).rstrip('.')}. These timings show the "
-        "cluster's set-up, not how the code scales. Fix it and measure them again.",
+        f"Slow network on {sizes}: {one_line(seen.message).rstrip('.')}. These timings show the "
+        "cluster's set-up, not how the code scales",
+        f"{one_line(seen.remedy).rstrip('.') or 'fix it'}. Then measure them again.",
     )
 
 
@@ -99,13 +100,15 @@ def of_code(series: Series) -> Iterator[Finding]:
     """The warning that hours from a built-in workload need."""
     if not series.setup.is_built_in:
         return
-    loop = "It can be 1.4 times as fast as Hugging Face Trainer, so the hours may be too few."
+    loop = "Other code, such as Hugging Face Trainer, may be slower, so the hours may be too few"
+    if series.setup.unit == CPU_RANKS:  # The ratio was measured on CPUs.
+        loop = "It can be 1.4 times as fast as Hugging Face Trainer, so the hours may be too few"
     if dict(series.setup.traits).get("engine") == "trainer":
-        loop = "It ran under Hugging Face Trainer; other code may be slower or faster."
+        loop = "It ran under Hugging Face Trainer; other code may be slower or faster"
     yield Finding(
         BUILT_IN,
-        f"The speed is that of hpcbench's built-in training code. {loop} To measure your own "
-        "code, set `workload.script: train.py` in the spec.",
+        f"The speed is that of hpcbench's built-in training code. {loop}",
+        "to measure your own code, set `workload.script: train.py` in the spec.",
     )
 
 
@@ -262,12 +265,26 @@ def _of_runs(repeats: Iterable[Repeat], but: str | None = None) -> Iterator[Find
             continue
         first, finding = pairs[0]
         runs = len({each.fingerprint for each, _ in pairs})
-        where = first.source if runs == 1 else f"{counted(runs, 'repeats')}, such as {first.source}"
-        message = f"Warning ({one_line(check)}) in {where}: {one_line(finding.message)}"
-        if finding.remedy:
-            yield replace(finding, message=message, remedy=sentence(one_line(finding.remedy)))
-        else:
-            yield replace(finding, message=sentence(message))
+        sizes = sorted({each.size for each, _ in pairs})
+        unit = first.setup.unit
+        on = counted(sizes[0], unit) if len(sizes) == 1 else f"{listing(map(whole, sizes))} {unit}"
+        is_alike = all(other.message == finding.message for _, other in pairs)
+        where = f"In {counted(runs, 'run')} on {on}{'' if is_alike else ', for example'}"
+        message = f"{where}: {one_line(finding.message).rstrip('.')}"
+        example = f"see {first.source} ({one_line(check)})."
+        remedy = "; ".join(filter(None, [one_line(finding.remedy).rstrip("."), example]))
+        yield replace(finding, message=message, remedy=remedy)
+
+
+def sizes_without_result(inputs: ReadResults) -> str:
+    """`, among them all on 32 GPUs`, to follow a count of the measurements that are missing."""
+    campaigns = {e.campaign.folder: e.campaign for e in inputs.measurements if e.campaign}
+    asked = {run.gpus for campaign in campaigns.values() for run in campaign.runs}
+    lacking = sorted(asked - {each.size for each in inputs.measurements})
+    if not lacking:
+        return ""
+    unit = inputs.measurements[0].setup.unit
+    return f", among them all on {listing(map(whole, lacking))} {unit}"
 
 
 def sentence(text: str) -> str:
@@ -312,13 +329,16 @@ def of_budget(
         uncounted.append("start-up")
     if inputs["save"].basis == "unknown":
         uncounted.append("checkpoints")
-    yield note(
-        "budget-assumptions",
-        f"The hours assume a checkpoint every {duration(inputs['every'].value)} and "
-        f"{inputs['failures'].value:g} failures in 1,000 node-days. The margin must cover "
-        f"{listing([*uncounted, 'evaluation'])}",
-        "`hpcbench request` takes your own figures.",
+    if inputs["validation"].basis == "unknown":
+        uncounted.append("validation")
+    seen = ", as in the benchmark," if inputs["every"].basis == "measured" else ""
+    message = (
+        f"The hours assume a checkpoint every {duration(inputs['every'].value)}{seen} and "
+        f"{inputs['failures'].value:g} failures in 1,000 node-days"
     )
+    if uncounted:
+        message += f". The margin must cover {listing(uncounted)}, of which none was seen"
+    yield note("budget-assumptions", message, "`hpcbench request` takes your own figures.")
     endless = [speed.size for speed in budget_speeds(series, gpus) if speed.size not in by_size]
     if endless:
         message = f"There is no budget for {_sized(series, endless)}, where a job would hardly "

@@ -1,15 +1,18 @@
 """The hours of an experiment's runs. Every budget and every request comes from here."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from hpcbench.analysis.forecasting.speed import Speed
+from hpcbench.analysis.forecasting.speed import Speed, speed_at
 from hpcbench.analysis.job_chain import Overheads, RunHours, advised_interval, plan_chain
 from hpcbench.analysis.machine import JobShape, Machine
 from hpcbench.analysis.measurements import OptionError
+from hpcbench.analysis.metrics import RunMetrics
+from hpcbench.analysis.points import Point
 from hpcbench.analysis.statistics import Interval
+from hpcbench.errors import SettingError
 
 CONTINGENCY = 0.05
 FAILURES_PER_1000_NODE_DAYS = 5
@@ -18,9 +21,19 @@ _USUAL_INTERVAL_HOURS = 1
 
 Basis = Literal["measured", "stated", "advised", "assumed", "included", "unknown"]
 Item = Literal[
-    "startup", "save", "load", "every", "failures", "checkpoint_bytes", "checkpoint_files", "kept"
+    "startup",
+    "save",
+    "load",
+    "every",
+    "validation",
+    "other_pauses",
+    "failures",
+    "checkpoint_bytes",
+    "checkpoint_files",
+    "kept",
 ]
-"""The first four are in hours, and failures are those in 1,000 node-days."""
+"""The first four are in hours, and the next two are shares of the time of the training steps.
+Failures are those in 1,000 node-days."""
 Measure = Literal["gpu_hours", "node_hours", "core_hours", "billed", "size_hours"]
 """What is counted. `size_hours` is in the benchmark's own unit of size, whatever that is."""
 
@@ -65,7 +78,7 @@ class Estimate:
         """What an hour of one job counts as."""
         rates = {
             "gpu_hours": self.shape.gpus,
-            "node_hours": self.shape.nodes,
+            "node_hours": self.shape.billed_nodes,
             "core_hours": self.shape.cores,
             "billed": self.shape.charge,
             "size_hours": self.speed.size if self.speed else None,
@@ -127,6 +140,8 @@ def estimate_runs(
     shape = _job_shape(speed, machine)
     inputs = _inputs(speed, stated)
     overheads = Overheads(
+        validation=inputs["validation"].value,
+        other_pauses=inputs["other_pauses"].value,
         startup=inputs["startup"].value,
         load=inputs["load"].value,
         save=inputs["save"].value,
@@ -136,6 +151,7 @@ def estimate_runs(
     )
     inputs["every"] = _first_known(
         ("stated", stated.items.get("every")),
+        ("measured", _own_interval(speed, overheads, stated)),
         ("advised", advised_interval(overheads)),
         ("assumed", _USUAL_INTERVAL_HOURS),
     )
@@ -167,6 +183,19 @@ def estimate_stated_hours(shape: JobShape, hours: float, runs: int, machine: Mac
     """The user's own figure, to which nothing is added."""
     jobs = math.ceil(hours / machine.limit_hours) if machine.limit_hours else 1
     return Estimate(shape=shape, runs=runs, hours=RunHours(hours), jobs_per_run=jobs)
+
+
+def estimate_elsewhere(
+    estimate: Estimate, size: int, machine: Machine, stated: Stated
+) -> Estimate | None:
+    """The same runs at another size. None if they would never end there."""
+    assert estimate.speed
+    speed = speed_at(estimate.speed.series, size)
+    hours = estimate.hours.training * stated.speed_factor * estimate.speed.speedup / speed.speedup
+    try:
+        return estimate_runs(speed, hours, estimate.runs, machine, stated)
+    except SettingError:
+        return None
 
 
 def _job_shape(speed: Speed, machine: Machine) -> JobShape:
@@ -210,10 +239,12 @@ def _hours_range(speed: Speed, hours: RunHours, overheads: Overheads) -> Interva
 def _inputs(speed: Speed, stated: Stated) -> dict[Item, Input]:
     """Each figure as stated, or else as measured at the nearest size, or else as assumed."""
     series = speed.series
-    nearest = sorted(series.points, key=lambda point: abs(math.log(point.size / speed.size)))
-    includes_startup = series.setup.method.includes_startup
-    measured: dict[Item, float | None] = {}
-    if not includes_startup:
+    nearest, method = _nearest_first(speed), series.setup.method
+    measured: dict[Item, float | None] = {
+        "validation": _share_of_steps(nearest, lambda metrics: metrics.validation_s),
+        "other_pauses": _share_of_steps(nearest, lambda metrics: metrics.other_pauses_s),
+    }
+    if not method.includes_startup:
         measured["startup"] = _in_hours(nearest[0].metrics.job_startup_s)
     checkpoint = next((p.metrics.checkpoint for p in nearest if p.metrics.checkpoint), None)
     if checkpoint:
@@ -221,7 +252,11 @@ def _inputs(speed: Speed, stated: Stated) -> dict[Item, Input]:
         measured["load"] = _in_hours(checkpoint.load_s)
         measured["checkpoint_bytes"] = checkpoint.bytes
         measured["checkpoint_files"] = checkpoint.files
+    if saving := _saving_point(speed):  # What the program spends, and not hpcbench's own trial.
+        measured["save"] = _in_hours(saving.metrics.checkpoint_pause_s)
     assumed: dict[Item, float | None] = {
+        "validation": None,
+        "other_pauses": None,
         "startup": None,
         "save": None,
         "load": None,
@@ -237,9 +272,44 @@ def _inputs(speed: Speed, stated: Stated) -> dict[Item, Input]:
             ("measured", measured.get(item)),
             ("assumed", assumption),
         )
-    if includes_startup and inputs["startup"].basis == "unknown":
-        inputs["startup"] = Input(0, "included")
+    included: dict[Item, bool] = {
+        "startup": method.includes_startup,
+        "validation": method.time_is_run,
+    }
+    for item, is_included in included.items():
+        if is_included and inputs[item].basis == "unknown":
+            inputs[item] = Input(0, "included")
     return inputs
+
+
+def _nearest_first(speed: Speed) -> list[Point]:
+    return sorted(speed.series.points, key=lambda point: abs(math.log(point.size / speed.size)))
+
+
+def _share_of_steps(
+    points: Sequence[Point], per_step_s: Callable[[RunMetrics], float | None]
+) -> float | None:
+    """At the first point that saw such a pause. One with longer epochs may have ended too soon."""
+    for point in points:
+        seconds = per_step_s(point.metrics)
+        if seconds and point.time_s:
+            return seconds / point.time_s
+    return None
+
+
+def _saving_point(speed: Speed) -> Point | None:
+    """The nearest at which the program was seen to save at intervals of its own."""
+    return next((p for p in _nearest_first(speed) if p.metrics.checkpoint_every_steps), None)
+
+
+def _own_interval(speed: Speed, overheads: Overheads, stated: Stated) -> float | None:
+    """The hours between the program's own checkpoints, with the same work between them."""
+    point = _saving_point(speed)
+    if not (point and point.time_s and point.metrics.checkpoint_every_steps):
+        return None
+    seen_s = point.metrics.checkpoint_every_steps * point.time_s
+    steps_s = seen_s * point.speedup / speed.speedup / stated.speed_factor
+    return steps_s * (1 + overheads.validation + overheads.other_pauses) / 3600
 
 
 def _state_bytes(speed: Speed) -> float | None:

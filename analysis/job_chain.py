@@ -1,7 +1,7 @@
 """One run as a chain of checkpointing jobs under a wall limit. Pure; all times are in hours."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from hpcbench.analysis.formatting import duration
 from hpcbench.errors import SettingError
@@ -16,12 +16,15 @@ _SLACK = 1e-9
 class Overheads:
     """What a run spends besides training."""
 
+    validation: float = 0
+    other_pauses: float = 0
+    """The two are hours for each hour of training steps."""
     startup: float = 0
     load: float = 0
     """Reading the checkpoint, in every job but the first."""
     save: float = 0
     every: float = math.inf
-    """The training between two checkpoints."""
+    """The training between two checkpoints, with its pauses."""
     saves_before_limit: bool = True
     """If not, a job is killed at the limit and loses what it trained since its last checkpoint."""
     failure_rate: float = 0
@@ -34,13 +37,15 @@ class RunHours:
     """One run's wall hours, by what they are spent on."""
 
     training: float
+    validation: float = 0
+    other_pauses: float = 0
     startup: float = 0
     checkpoints: float = 0
     lost: float = 0
 
     @property
     def total(self) -> float:
-        return self.training + self.startup + self.checkpoints + self.lost
+        return math.fsum(astuple(self))
 
 
 def plan_chain(training: float, costs: Overheads) -> tuple[int, RunHours]:
@@ -50,9 +55,10 @@ def plan_chain(training: float, costs: Overheads) -> tuple[int, RunHours]:
     if room <= 0:
         problem = f"{duration(restart)} leave no time in a job of {duration(costs.limit)}"
         raise SettingError("startup", f"{problem}; raise slurm.max_time")
-    lost = training * _lost_share(min(training, costs.every, room), costs)
+    running = training * (1 + costs.validation + costs.other_pauses)
+    lost = running * _lost_share(min(running, costs.every, room), costs)
     # Lost work is done again, and takes its place in the jobs like any other.
-    work, full_jobs, saves, cut_off = training + lost, 0, 0, 0.0
+    work, full_jobs, saves, cut_off = running + lost, 0, 0, 0.0
     if work + _saves_in(work, costs) * costs.save > room + _SLACK:
         trained, saves, cut_off = _full_job(room, costs)
         full_jobs = math.ceil(work / trained - _SLACK) - 1
@@ -61,6 +67,8 @@ def plan_chain(training: float, costs: Overheads) -> tuple[int, RunHours]:
         lost += full_jobs * cut_off + costs.load  # The first job, with nothing to load, runs on.
     return full_jobs + 1, RunHours(
         training=training,
+        validation=training * costs.validation,
+        other_pauses=training * costs.other_pauses,
         startup=costs.startup + full_jobs * restart,
         checkpoints=(full_jobs * saves + _saves_in(work, costs)) * costs.save,
         lost=lost,

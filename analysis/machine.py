@@ -24,6 +24,8 @@ class JobShape:
     cores: float | None
     charge: float | None
     """An hour's, in the site's unit."""
+    billed_nodes: float | None
+    """The nodes that it pays for, which is a part of one where jobs share nodes."""
 
 
 @dataclass(frozen=True)
@@ -97,27 +99,30 @@ class Machine:
 
     def job_of_gpus(self, gpus: int, cores: float | None = None) -> JobShape:
         """Without `cores`, a job is taken to have its GPUs' share of a node."""
-        nodes = None
-        if self.gpus_per_node:
-            nodes = math.ceil(gpus / self.gpus_per_node)
-            if cores is None and self.cpus_per_node:
-                cores = gpus * self.cpus_per_node / self.gpus_per_node
-        elif self.bills_whole_nodes:
-            raise SettingError("slurm.billing", f"billing by whole nodes {NEEDS_NODE_SIZE}")
-        return JobShape(gpus, nodes, cores, self.hourly_charge(gpus, cores))
+        if not self.gpus_per_node:
+            if self.bills_whole_nodes:
+                raise SettingError("slurm.billing", f"billing by whole nodes {NEEDS_NODE_SIZE}")
+            return JobShape(gpus, None, cores, self.hourly_charge(gpus, cores), None)
+        if cores is None and self.cpus_per_node:
+            cores = gpus * self.cpus_per_node / self.gpus_per_node
+        charge = self.hourly_charge(gpus, cores)
+        node_charge = (self.billing.gpus_per_node or self.gpus_per_node) * self.billing.per_gpu_hour
+        nodes = math.ceil(gpus / self.gpus_per_node)
+        return JobShape(gpus, nodes, cores, charge, charge / node_charge)
 
     def job_of_nodes(self, nodes: int, cores: float | None = None) -> JobShape:
         if self.gpus_per_node:
             return self.job_of_gpus(nodes * self.gpus_per_node, cores)
         if not cores and self.cpus_per_node:
             cores = nodes * self.cpus_per_node
-        return JobShape(None, nodes, cores, None)
+        return JobShape(None, nodes, cores, None, nodes)
 
     def job_of_size(self, unit: str, size: int, nodes: int | None, cores: int | None) -> JobShape:
         """A job of `size`, counted in a series' `unit`, which had these `nodes` and `cores`."""
         if unit in GPU_UNITS:
             shape = self.job_of_gpus(size, cores)
-            return replace(shape, nodes=shape.nodes or nodes)
+            # Of a machine that is not known, nothing says that its nodes are shared.
+            return shape if shape.nodes else replace(shape, nodes=nodes, billed_nodes=nodes)
         if unit == "nodes":
             return self.job_of_nodes(size, cores)
         cores = cores or size
@@ -125,7 +130,10 @@ class Machine:
             nodes = math.ceil(size / self.gpus_per_node)
         elif self.cpus_per_node:
             nodes = math.ceil(cores / self.cpus_per_node)
-        return JobShape(None, nodes, cores, None)
+        billed_nodes: float | None = nodes
+        if self.cpus_per_node and not self.bills_whole_nodes:
+            billed_nodes = cores / self.cpus_per_node
+        return JobShape(None, nodes, cores, None, billed_nodes)
 
 
 UNKNOWN = Machine()

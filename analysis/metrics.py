@@ -1,12 +1,13 @@
 """A run's figures besides its speed, and how those of several repeats combine."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, Self
 
 from hpcbench.probe.records import Checkpoint, StageMemory
+from hpcbench.store.pauses import Pause
 from hpcbench.store.result import Metrics, Result
 
 _SPEEDS = ("samples_per_s", "step_time_s", "program_time_s", "program_rate")
@@ -45,6 +46,13 @@ class RunMetrics(Metrics):
     global_batch: float | None = None
     checkpoint: Checkpoint | None = None
     left_out_s: dict[str, float] = {}
+    validation_s: float | None = None
+    other_pauses_s: float | None = None
+    """The two are means for each step, of the pauses that were seen to recur."""
+    checkpoint_every_steps: float | None = None
+    checkpoint_pause_s: float | None = None
+    """The two describe the program's own checkpoints, if they were seen to recur."""
+    one_time_pauses_s: float | None = None
     power_w: float | None = None
     """All GPUs, over the window."""
     straggler_share: float | None = None
@@ -65,7 +73,7 @@ class RunMetrics(Metrics):
         if step_s and warmup and metrics.warmup_overhead_s is None:
             derived["warmup_overhead_s"] = max(0, sum(warmup) - len(warmup) * step_s)
         return cls(
-            **(vars(metrics) | derived),
+            **(vars(metrics) | derived | _pause_figures(result.pauses)),
             evaluation=result.evaluation or {},
             trainer=result.trainer or {},
             memory=result.memory,
@@ -92,7 +100,7 @@ class RunMetrics(Metrics):
         # The warm-up holds the compilation and the loader's start, but not every result records it.
         warmup_s = first_steps_s if self.warmup_overhead_s is None else self.warmup_overhead_s
         total_s = (self.startup_s or 0) + max(warmup_s, compile_s)
-        return max(total_s, first_steps_s) or None
+        return max(total_s, first_steps_s) + (self.one_time_pauses_s or 0) or None
 
     @property
     def device_peak_bytes(self) -> int | None:
@@ -122,6 +130,19 @@ class RunMetrics(Metrics):
 
 
 NOTHING_MEASURED = RunMetrics()
+
+
+def _pause_figures(pauses: Mapping[str, Pause]) -> dict[str, float | None]:
+    validation, other, saves = (
+        pauses.get(kind, Pause()) for kind in ("validation", "other", "checkpoint")
+    )
+    return {
+        "validation_s": validation.per_step_s or None,
+        "other_pauses_s": other.per_step_s or None,
+        "checkpoint_every_steps": saves.every_steps,
+        "checkpoint_pause_s": saves.each_s or None,
+        "one_time_pauses_s": validation.once_s + other.once_s or None,
+    }
 
 
 def _is_number(value: object) -> bool:

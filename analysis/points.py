@@ -1,10 +1,11 @@
-"""From the repeats at each size to speed-up, efficiency, flags and the bottleneck."""
+"""From the repeats at each size to speed-up, efficiency, flags and the loss by cause."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from hpcbench.analysis.loss.shares import LossShares, account
 from hpcbench.analysis.measurements import Repeat
 from hpcbench.analysis.metrics import RunMetrics
 from hpcbench.analysis.statistics import Interval, Mean, interval
@@ -13,8 +14,8 @@ NOISY = 0.05
 """Repeats whose standard deviation is over this share of their mean are flagged."""
 SUPERLINEAR = 1.10
 """An efficiency over this is more than noise. It is flagged, as is an interval wholly over 1."""
-BOTTLENECK = 0.10
-"""The share of a step that a loss must take to be named."""
+WIDEST_INTERVAL = 1.5
+"""The ratio of an interval's ends beyond which a report calls its figure too noisy."""
 SLOW_NETWORK = "slow-network"
 """A run's warning, and the flag of a point that has such a run."""
 
@@ -39,24 +40,38 @@ class Point:
     """The speed-up over the next smaller size, scaled to one doubling."""
     doubling_speedup_ci: Interval | None
     flags: tuple[str, ...]
-    bottleneck: str | None
+    loss: LossShares
     metrics: RunMetrics
 
     @property
     def repeats(self) -> int:
         return self.cost.repeats
 
+    @property
+    def is_too_noisy(self) -> bool:
+        """Whether its efficiency is too uncertain to say anything. The baseline's never is."""
+        return is_too_wide(self.efficiency_ci)
+
+    @property
+    def bottleneck(self) -> str | None:
+        return self.loss.bottleneck
+
     def to_dict(self) -> dict[str, Any]:
         """The point's metrics by name. The main ones are always there, as None if not measured."""
-        inner = ("measurements", "cost", "metrics")
+        inner = ("measurements", "cost", "loss", "metrics")
         own = {
             field.name: getattr(self, field.name)
             for field in fields(self)
             if field.name not in inner
         }
+        own |= self.loss.to_dict()
         always = dict.fromkeys(("tokens_per_s", "data_wait_share", "comm_share", "mfu"))
         measured = self.metrics.columns()
         return {"size": self.size, "repeats": self.repeats, **own, **always, **measured}
+
+
+def is_too_wide(bounds: Interval | None) -> bool:
+    return bounds is not None and bounds[1] > WIDEST_INTERVAL * bounds[0]
 
 
 def next_point(smaller: Sequence[Point], repeats: Sequence[Repeat]) -> Point:
@@ -99,7 +114,7 @@ def next_point(smaller: Sequence[Point], repeats: Sequence[Repeat]) -> Point:
         doubling_speedup=doubling,
         doubling_speedup_ci=doubling_ci,
         flags=tuple(flag for flag, raised in flags.items() if raised),
-        bottleneck=bottleneck(first.size, metrics),
+        loss=account(smaller[0].measurements if smaller else repeats, repeats),
         metrics=metrics,
     )
 
@@ -115,20 +130,3 @@ def _per_doubling(previous: Point, size: int, cost: Mean) -> tuple[float | None,
         return math.exp(min(math.log(value) / doublings, 100))
 
     return scaled(gain), bounds and (scaled(bounds[0]), scaled(bounds[1]))
-
-
-def bottleneck(size: int, metrics: RunMetrics) -> str | None:
-    """The largest measured loss, or `compute` once every possible loss was measured as small."""
-    comm_share = metrics.comm_share
-    if comm_share is None and size == 1:
-        comm_share = 0.0
-    losses = {
-        "data": metrics.data_wait_share,
-        "straggler": metrics.straggler_share or 0.0,
-        "communication": comm_share,
-    }
-    measured = {name: share for name, share in losses.items() if share is not None}
-    worst = max(measured, key=measured.__getitem__)
-    if measured[worst] >= BOTTLENECK:
-        return worst
-    return "compute" if len(measured) == len(losses) else None

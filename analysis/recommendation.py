@@ -10,6 +10,8 @@ from hpcbench.analysis.machine import GPUS, UNKNOWN, Machine
 from hpcbench.analysis.points import SLOW_NETWORK, Point
 from hpcbench.analysis.statistics import Interval, interval
 
+THRESHOLD = 0.7
+"""The least efficiency to recommend, by default."""
 NEAR_BEST = 0.03
 """Fewer cores are enough while they lose at most this share, on average over the sizes."""
 IMPLAUSIBLE = 1.2
@@ -51,6 +53,11 @@ class SizeChoice:
     def by_nodes(self) -> bool:
         """Whether whole-node billing makes the candidates' efficiency differ from their points'."""
         return not all(math.isclose(c.efficiency, c.point.efficiency) for c in self.candidates)
+
+    @property
+    def measure(self) -> str:
+        """What to call the candidates' efficiency."""
+        return "efficiency per node" if self.by_nodes else "efficiency"
 
     def at(self, size: int) -> Candidate | None:
         return next((each for each in self.candidates if each.point.size == size), None)
@@ -102,8 +109,22 @@ def _candidates(points: Sequence[Point], machine: Machine) -> list[Candidate]:
     return candidates
 
 
+def billed_efficiency(
+    reference: Point, size: int, cores: int | None, speedup: float, machine: Machine
+) -> float:
+    """The cost of some work at `reference`, over its cost at a size with this speed-up."""
+    charge: float = size
+    if _is_billed(reference, machine):
+        charge = machine.hourly_charge(size, cores)
+    return _charge(reference, machine) / charge * speedup / reference.speedup
+
+
+def _is_billed(point: Point, machine: Machine) -> bool:
+    return machine.is_cluster and point.measurements[0].setup.unit == GPUS
+
+
 def _charge(point: Point, machine: Machine) -> float:
-    if machine.is_cluster and point.measurements[0].setup.unit == GPUS:
+    if _is_billed(point, machine):
         return machine.hourly_charge(point.size, point.cores)
     return point.size
 

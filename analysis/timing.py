@@ -59,7 +59,7 @@ METHODS: dict[Timing, Method] = {
         includes_startup=True,
     ),
     "output": Method(
-        description="A program's own figure is read from its output, as the spec's `output` says.",
+        description="A program's own figure is read from what it printed.",
         summary="Printed figures are the program's own.",
         label="timed by its own output",
         caveat="The figures are those the program printed; hpcbench did not time or check it.",

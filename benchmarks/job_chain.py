@@ -3,9 +3,10 @@
     python benchmarks/job_chain.py
 
 On the test cluster, it benchmarks an unchanged script on 2 CPU ranks, with `measure.checkpoint`.
-The request uses the measured speed, start-up and checkpoint. The same script then trains in a chain
-of jobs, and SLURM's accounting gives the time spent. Each job saves and stops before a limit of
-40 s, which it keeps itself: SLURM's shortest is a minute. Takes about 3 minutes.
+After each epoch the script validates, logs and saves. The request states none of that, and uses
+what was measured. The same script then trains in a chain of jobs, and SLURM's accounting gives the
+time spent. Each job saves and stops before a limit of 80 s, which it keeps itself. The work is
+sleep, so that a busy machine moves only the start-up. Takes about 5 minutes.
 """
 
 import shlex
@@ -20,17 +21,19 @@ from support.cluster import Cluster, wait_for
 from support.commands import hpcbench as command
 from support.commands import write_spec
 
-STEPS, STEP_S, EVERY_STEPS, LIMIT_S = 300, 0.25, 40, 40
+EPOCHS, EPOCH_STEPS, STEP_S, VALIDATION_S, LOGGING_S, LIMIT_S = 24, 16, 0.25, 2, 0.5, 80
+STEPS = EPOCHS * EPOCH_STEPS
 
 SCRIPT = f"""
 import os, time
 from pathlib import Path
 import torch, torch.distributed as dist
+from torch.utils.data import DataLoader
 
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())
 model = torch.nn.Linear(8, 8)
-model.frozen = torch.nn.Parameter(torch.zeros(25_000_000), requires_grad=False)
+model.frozen = torch.nn.Parameter(torch.zeros(5_000_000), requires_grad=False)
 wrapped = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 deadline, path, step = float(os.environ.get("DEADLINE", "inf")), Path("state.pt"), 0
@@ -39,25 +42,38 @@ if path.exists():
     model.load_state_dict(state["model"])
     step = state["step"]
 
-while step < {STEPS}:
-    time.sleep({STEP_S})
-    wrapped(torch.randn(4, 8)).square().mean().backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    step += 1
-    if "DEADLINE" not in os.environ:
-        continue
-    late = torch.tensor(float(time.time() > deadline - 2))
-    dist.all_reduce(late)
-    if step % {EVERY_STEPS} == 0 or late:
-        if dist.get_rank() == 0:
-            with path.open("wb") as file:
-                torch.save({{"model": model.state_dict(), "step": step}}, file)
-                file.flush()
-                os.fsync(file.fileno())
-        dist.barrier()
-    if late:
-        break
+def save():
+    if dist.get_rank() == 0:
+        torch.save({{"model": model.state_dict(), "step": step}}, path)
+    dist.barrier()
+
+train = DataLoader(torch.randn(4 * {EPOCH_STEPS}, 8), batch_size=4)
+held_out = DataLoader(torch.randn(16, 8), batch_size=4)
+late = torch.tensor(0.0)
+while step < {STEPS} and not late:
+    model.train()
+    done = step % {EPOCH_STEPS}
+    for index, batch in enumerate(train):
+        if index < done:
+            continue
+        loss = wrapped(batch).square().mean()
+        time.sleep({STEP_S})
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        step += 1
+        late = torch.tensor(float(time.time() > deadline - 2))
+        dist.all_reduce(late)
+        if late and step % {EPOCH_STEPS}:
+            break
+    else:
+        time.sleep({LOGGING_S})
+        model.eval()
+        with torch.no_grad():
+            for batch in held_out:
+                model(batch)
+                time.sleep({VALIDATION_S} / len(held_out))
+    save()
 print("stopped at step", step)
 if step == {STEPS}:
     Path("finished").touch()
@@ -65,7 +81,6 @@ dist.destroy_process_group()
 """
 PROPOSAL = f"""
 slurm: {{max_time: {LIMIT_S}s}}
-checkpoint: {{every: {EVERY_STEPS * STEP_S:g}s}}
 contingency: 0
 experiments: [{{name: chain, from: runs/bench, steps: {STEPS}}}]
 """
@@ -77,7 +92,7 @@ def predict(folder):
         workload={"script": "train.py", "device": "cpu"},
         batch={"per_device": 4},
         grid={"gpus": [2], "cpus_per_gpu": [1]},
-        measure={"warmup_steps": 2, "steps": 20, "checkpoint": True},
+        measure={"warmup_steps": 2, "steps": 56, "checkpoint": True},
         slurm={"gpus_per_node": 2},
     )
     command("submit", spec, "--wait", cwd=folder, timeout=300)
@@ -89,7 +104,7 @@ def spend(cluster, folder):
     """The seconds of each job, by SLURM's accounting."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     line = f"DEADLINE=$(($(date +%s) + {LIMIT_S})) srun {shlex.join(torchrun)} train.py"
-    options = ["--parsable", "--time=1", "--cpus-per-task=2", f"--chdir={folder}"]
+    options = ["--parsable", "--time=2", "--cpus-per-task=2", f"--chdir={folder}"]
     jobs = []
     while not (folder / "finished").exists():
         job = cluster.run("sbatch", *options, "--wrap", line).strip()

@@ -18,7 +18,7 @@ def singular(noun: str) -> str:
 
 def plural(noun: str) -> str:
     """`GPUs` from `GPU`, `batches` from `batch`. A plural noun is unchanged."""
-    if noun.endswith(("ss", "ch")):
+    if noun.endswith(("ss", "ch")) and not noun.endswith("poch"):
         return f"{noun}es"
     return noun if noun.endswith("s") else f"{noun}s"
 

@@ -59,13 +59,14 @@ def next_runs(series: Series) -> list[NextRun]:
 
 def _doubts(series: Series) -> Iterator[tuple[int, int, str]]:
     """More repeats where noise decides on which side of the threshold a size lies."""
-    threshold, baseline = series.threshold, series.baseline
-    for point in series.points[1:]:
-        low, high = point.efficiency_ci or (point.efficiency - _NEAR, point.efficiency + _NEAR)
+    threshold, baseline = series.threshold, series.choice.reference
+    for judged in series.choice.candidates[1:]:
+        point, efficiency = judged.point, judged.efficiency
+        low, high = judged.efficiency_ci or (efficiency - _NEAR, efficiency + _NEAR)
         if low < threshold < high:
             reason = (
-                f"the efficiency on {series.sized(point.size)}, {percent(point.efficiency)}, may "
-                f"lie on either side of {threshold:.0%}"
+                f"the {series.choice.measure} on {series.sized(point.size)}, "
+                f"{percent(efficiency)}, may lie on either side of {threshold:.0%}"
             )
             for each in (point, baseline):
                 is_noisier = each is point or each.cost.log_variance > point.cost.log_variance
@@ -78,13 +79,14 @@ def _doubts(series: Series) -> Iterator[tuple[int, int, str]]:
 
 
 def _new_sizes(series: Series) -> Iterator[tuple[int, int, str]]:
-    points, last, per_node = series.points, series.points[-1], series.per_node
+    choice, last, per_node = series.choice, series.points[-1], series.per_node
     repeats = min(last.repeats, 3)
-    for good, poor in pairwise(points):
-        if poor.efficiency < series.threshold:
+    for smaller, larger in pairwise(choice.candidates):
+        good, poor = smaller.point, larger.point
+        if larger.efficiency < series.threshold:
             between = [good.size * 2**n for n in range(1, 30) if good.size * 2**n < poor.size]
             if between:
-                reason = f"efficiency falls under {series.threshold:.0%} somewhere between "
+                reason = f"{choice.measure} falls under {series.threshold:.0%} somewhere between "
                 reason += f"{good.size:,} and {series.sized(poor.size)}"
                 yield between[(len(between) - 1) // 2], repeats, reason
             return
@@ -99,7 +101,7 @@ def _new_sizes(series: Series) -> Iterator[tuple[int, int, str]]:
     ahead = next(iter(series.forecast_at([size])), None)
     if ahead is None:
         yield size, repeats, f"a forecast needs {FEWEST_SIZES} sizes, or a run on two nodes"
-    elif ahead.high * series.baseline.size / size >= series.threshold:
+    elif ahead.high * series.baseline.size / size >= series.threshold * choice.reference.efficiency:
         reason = (
             f"{series.sized(last.size)} still scale well, and only a measured size is recommended"
         )
@@ -107,12 +109,14 @@ def _new_sizes(series: Series) -> Iterator[tuple[int, int, str]]:
 
 
 def _can_run(series: Series, size: int) -> bool:
-    batch = series.setup.global_batch
+    machine, batch = series.machine, series.setup.global_batch
+    if series.setup.unit == "nodes":
+        return machine.max_nodes is None or size <= machine.max_nodes
     if batch and batch % size:
         return False
-    if series.machine.is_local:  # Nothing says that the machine has more.
+    if machine.is_local:  # Nothing says that the machine has more.
         return size <= series.points[-1].size
-    return series.machine.can_run(size)
+    return machine.can_run(size)
 
 
 def _nearest(series: Series, size: int) -> Point:

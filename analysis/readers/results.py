@@ -4,17 +4,15 @@ import hashlib
 from collections.abc import Iterator
 from functools import lru_cache
 
+from hpcbench.analysis.loss.step import Step
 from hpcbench.analysis.measurements import (
     CPU_RANKS,
     GPUS,
-    SAMPLES,
-    TOKENS,
-    Rate,
     Repeat,
     Setup,
-    usable,
 )
 from hpcbench.analysis.metrics import RunMetrics
+from hpcbench.analysis.readers.speed import speed_of
 from hpcbench.analysis.timing import METHODS
 from hpcbench.errors import InputError
 from hpcbench.findings import Finding
@@ -45,7 +43,8 @@ def measurement_of(result: Result, source: str, cluster: Traits = ()) -> Repeat:
     run, observed = result.asked.run, result.observed
     if observed.world_size not in (None, run.gpus):
         raise InputError(f"invalid: ran on {observed.world_size} ranks, not {run.gpus}")
-    rate, throughput, time_s = _speed(result)
+    output = result.asked.workload.get("output") if METHODS[result.timing].is_printed else None
+    rate, throughput, time_s = speed_of(result.metrics, output or {})
     if (throughput is None and time_s is None) or min(run.gpus, run.nodes) < 1:
         raise InputError("its result holds no throughput and no time")
     device = observed.device or result.asked.workload.get("device")
@@ -79,7 +78,9 @@ def measurement_of(result: Result, source: str, cluster: Traits = ()) -> Repeat:
         operators=tuple(result.operators[:TOP_OPERATORS]),
         environment=displayed(tuple(_environment(result))),
         parallel=observed.parallel or result.asked.workload.get("parallel"),
+        layout=tuple((observed.layout or {}).items()),
         exchanges=tuple(result.exchanges),
+        step=Step.of(result),
         job_id=result.job_id,
         finished=result.finished,
     )
@@ -89,24 +90,6 @@ def measurement_of(result: Result, source: str, cluster: Traits = ()) -> Repeat:
 def _shared(value: Traits) -> Traits:
     """One copy of what thousands of results have in common."""
     return value
-
-
-def _speed(result: Result) -> tuple[Rate | None, float | None, float | None]:
-    """The unit of throughput, the throughput and the time."""
-    metrics = result.metrics
-    output = result.asked.workload.get("output") or {}
-    printed = None
-    if METHODS[result.timing].is_printed and output.get("kind") == "throughput":
-        work = one_line(str(output.get("unit", "samples")), 30)
-        printed = Rate(f"{work}/s", work)
-    step_s = usable(metrics.step_time_s)
-    if printed is None or printed.counts_steps:
-        for rate, value in ((SAMPLES, metrics.samples_per_s), (TOKENS, metrics.tokens_per_s)):
-            if usable(value):
-                return rate, value, step_s
-    if printed:
-        return printed, usable(metrics.program_rate), step_s
-    return None, None, step_s or usable(metrics.program_time_s)
 
 
 def _straggler(result: Result) -> list[Finding]:

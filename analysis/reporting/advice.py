@@ -7,8 +7,10 @@ from hpcbench.analysis.caveats import FAR_FORECAST
 from hpcbench.analysis.comparison import Comparison
 from hpcbench.analysis.forecasting import Forecast
 from hpcbench.analysis.forecasting.next_runs import NextRun
-from hpcbench.analysis.forecasting.speed import Speed
+from hpcbench.analysis.forecasting.speed import Speed, speed_at
 from hpcbench.analysis.formatting import about, duration, factor, percent_span, rounded_up
+from hpcbench.analysis.layouts import layout_advice
+from hpcbench.analysis.points import is_too_wide
 from hpcbench.analysis.recommendation import (
     NEAR_BEST,
     Candidate,
@@ -18,7 +20,7 @@ from hpcbench.analysis.recommendation import (
 from hpcbench.analysis.reporting import describing
 from hpcbench.analysis.series import Family, Series, grouped
 from hpcbench.analysis.study import Study, variant_curves
-from hpcbench.text import capital, counted, listing, percent
+from hpcbench.text import capital, counted, listing, percent, whole
 
 _NOTABLE_SHARE = 0.005
 """The share of a run from which an overhead is worth a mention."""
@@ -34,7 +36,8 @@ def recommendations(study: Study, series: Series) -> list[str]:
     plan = _plan_advice(study) if series is study.headline else None
     size = size_advice(series, "The measurements favour" if plan else "Run on")
     variant = _variant_advice(study) if series is study.headline else None
-    sentences = [plan, size, cores_advice(study.family_of(series)), variant]
+    layouts = layout_advice(series, study.leads) if series is study.headline else None
+    sentences = [plan, size, cores_advice(study.family_of(series)), variant, layouts]
     return list(filter(None, sentences))
 
 
@@ -54,7 +57,7 @@ def size_advice(series: Series, lead_in: str = "Run on") -> str:
     if against is None:
         largest = chosen.point is series.points[-1]
         reason = "It is the largest size measured, and its" if largest else "Its"
-        reason += f" {_efficiency(series)} of {percent(chosen.efficiency)} meets the threshold"
+        reason += f" {choice.measure} of {percent(chosen.efficiency)} meets the threshold"
         reason += f" of {limit}."
     elif choice.limit == "slow-network":
         reason = "Larger sizes cannot be judged until the network is fixed."
@@ -74,7 +77,9 @@ def _too_efficient(series: Series) -> str:
 
 def _against(series: Series, against: Candidate, whose: str) -> str:
     size, limit, bounds = series.sized(against.point.size), _limit(series), against.efficiency_ci
-    what = _efficiency(series)
+    what = series.choice.measure
+    if is_too_wide(bounds):
+        return f"On {size} the {what} is too uncertain to rely on; more repeats would tell."
     if series.choice.limit == "uncertain" and bounds:
         return (
             f"On {size} the {what}, {percent(against.efficiency)}, is too uncertain to rely "
@@ -83,10 +88,6 @@ def _against(series: Series, against: Candidate, whose: str) -> str:
     shown = percent(against.efficiency)
     shown = f"{against.efficiency:.3%}" if shown == percent(series.threshold) else shown
     return f"On {size} the {what} falls to {shown}, under {whose} threshold of {limit}."
-
-
-def _efficiency(series: Series) -> str:
-    return "efficiency per node" if series.choice.by_nodes else "efficiency"
 
 
 def _billing_note(series: Series) -> str | None:
@@ -153,7 +154,19 @@ def _plan_advice(study: Study) -> str | None:
     basis = "" if plan.basis == "measured" else f" Its speed is {plan.basis}, not measured."
     for far in study.findings_of(FAR_FORECAST):
         basis = f" {far}"
-    return f"The plan is for {series.sized(plan.size)}, as asked.{basis}"
+    return f"The plan is for {series.sized(plan.size)}, as asked.{basis}{_saving(study)}"
+
+
+def _saving(study: Study) -> str:
+    """What the recommended size would cost, where it is less than the plan does."""
+    series, planned = study.headline, study.chosen_cost(study.headline)
+    for cost in study.costs(series) if planned and series.choice.chosen else []:
+        if planned and cost.size == series.recommended.size and cost.request < planned.request:
+            return (
+                f" On {series.sized(cost.size)} the same work would cost "
+                f"{rounded_up(cost.request)} {cost.request_unit}."
+            )
+    return ""
 
 
 def request_advice(study: Study, lead_in: str = "Request") -> list[str]:
@@ -176,6 +189,8 @@ def _run_time(series: Series, cost: Cost) -> str:
         limit = duration(series.machine.limit_hours)
         text += f", as {cost.jobs_per_run:,} jobs of up to {limit} that restart from checkpoints"
     overheads = {
+        "validation": cost.validation_hours,
+        "other pauses": cost.other_pause_hours,
         "start-up": cost.startup_hours,
         "saving checkpoints": cost.checkpoint_hours,
         "work lost to failures": cost.lost_hours,
@@ -210,7 +225,7 @@ def paragraph(study: Study) -> str:
 def _sentences(study: Study) -> Iterator[str | None]:
     series = study.headline
     choice, plan = series.choice, study.planned(series)
-    yield _what_was_measured(series)
+    yield what_was_measured(series)
     if plan is None:
         return
     yield _billing_note(series)
@@ -221,7 +236,25 @@ def _sentences(study: Study) -> Iterator[str | None]:
         yield f"We therefore plan to run on {series.sized(plan.size)}."
 
 
-def _what_was_measured(series: Series) -> str:
+def how_it_scales(study: Study) -> str:
+    """The speed at the production size, and what becomes of it at the largest."""
+    series, plan = study.headline, study.planned(study.headline)
+    sentences = [_at_plan(series, plan)] if plan else []
+    last = series.points[-1]
+    if len(series.points) > 1 and not last.is_too_noisy and (plan is None or plan.size < last.size):
+        reference, efficiency, _ = describing.efficiency(speed_at(series, last.size))
+        sentences.append(
+            f"On {series.sized(last.size)}, the largest size measured, it has "
+            f"{factor(last.speedup / reference.speedup)} times the speed on "
+            f"{series.sized(reference.size)}, for an efficiency of {percent(efficiency)}."
+        )
+    if noisy := [whole(point.size) for point in series.points if point.is_too_noisy]:
+        sizes = f"{listing(noisy)} {series.setup.unit}"
+        sentences.append(f"The timings are too noisy to give the efficiency on {sizes}.")
+    return " ".join(sentences)
+
+
+def what_was_measured(series: Series) -> str:
     repeats = [point.repeats for point in series.points]
     fewest, most = min(repeats), max(repeats)
     times = {1: "once", 2: "twice"}.get(most, f"{most} times")

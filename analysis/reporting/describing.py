@@ -1,5 +1,6 @@
 """What a series measured, in words: the code, the machine and its speed."""
 
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from hpcbench.analysis.forecasting.speed import Speed
@@ -7,7 +8,8 @@ from hpcbench.analysis.formatting import about
 from hpcbench.analysis.points import Point
 from hpcbench.analysis.series import Series
 from hpcbench.analysis.statistics import Interval
-from hpcbench.text import one_line, whole
+from hpcbench.store.program import combined_digest
+from hpcbench.text import listing, one_line, short_number, whole
 
 OUR_CODE = "our code"
 """Stands for a campaign's or a file's name, which is often just a few letters."""
@@ -20,7 +22,49 @@ def code(series: Series) -> str:
         return "hpcbench, Trainer" if traits.get("engine") == "trainer" else "hpcbench's own loop"
     if "script" in traits:
         return one_line(PurePosixPath(traits["script"]).name, 60)
-    return one_line(traits.get("module", series.name), 60)
+    # A job script, or the script that a command runs.
+    words = [traits.get("sbatch", ""), *traits.get("command", "").split()]
+    named = [word for word in words if word.endswith(".py")] or words[:1]
+    return one_line(traits.get("module") or PurePosixPath(named[0]).name or series.name, 60)
+
+
+def code_with_commit(series: Series, name: str | None = None) -> str:
+    """`train.py at git commit 0123456789ab`, where the commit of what ran is known."""
+    name = name or code(series)
+    checksum = dict(series.setup.identity).get("script checksum")
+    campaigns = {
+        each.campaign.folder: each.campaign for each in series.measurements if each.campaign
+    }
+    states = {}
+    for campaign in campaigns.values():
+        for inputs in campaign.manifest.inputs:
+            digest, revision = combined_digest(inputs.program_files), inputs.revision
+            if revision and checksum and digest and digest.startswith(checksum):
+                changes = " with uncommitted changes" if revision.dirty else ""
+                states[f"{one_line(revision.commit[:12])}{changes}"] = None
+    return f"{name} at git commit {listing(states, 3)}" if states else name
+
+
+def settings(series: Series) -> list[str]:
+    """The size of the model, its precision, parallelism, batch and sequence length."""
+    traits, point = dict(series.setup.traits), series.baseline
+    parameters, samples = point.metrics.parameters, point.metrics.global_batch
+    parallel = series.points[-1].measurements[0].parallel
+    facts = [
+        f"{about(parameters)} parameters" if parameters else None,
+        _precision(series) or traits.get("precision"),
+        parallel and parallel.upper(),
+    ]
+    if samples and series.setup.scaling == "weak":
+        facts.append(f"batch {short_number(round(samples / point.size, 1))} per {series.rank}")
+    elif samples:
+        facts.append(f"global batch {whole(samples)}")
+    if series.setup.is_built_in and "seq_len" in traits:
+        facts.append(f"sequence length {traits['seq_len']}")
+    elif samples and point.time_s and point.metrics.tokens_per_s:
+        mean = point.metrics.tokens_per_s * point.time_s / samples
+        facts.append(f"a mean of {whole(mean)} tokens a sample")
+    return list(filter(None, facts))
 
 
 def model(series: Series) -> str | None:
@@ -29,6 +73,11 @@ def model(series: Series) -> str | None:
         return traits.get("model") if series.setup.method.is_table else None
     name = one_line(PurePosixPath(traits.get("model", series.name)).name, 60)
     return f"a variant of {name}" if any(key.startswith("config.") for key in traits) else name
+
+
+def _precision(series: Series) -> str | None:
+    precision = dict(series.setup.traits).get("observed precision")
+    return None if precision == "auto" else precision
 
 
 def activity(series: Series) -> str:
@@ -45,12 +94,13 @@ def subject(series: Series) -> str:
     facts = [
         f"{about(parameters)} parameters" if parameters else None,
         "LoRA" if "lora.r" in traits else None,
-        traits.get("observed precision"),
+        _precision(series),
         traits["parallel"].upper() if traits.get("parallel") in ("fsdp", "hsdp") else None,
         series.setup.method.label,
     ]
     known = ", ".join(filter(None, facts))
-    return f"{activity(series)} ({known})" if known else activity(series)
+    what = code_with_commit(series, activity(series))
+    return f"{what} ({known})" if known else what
 
 
 def size_range(series: Series) -> str:
@@ -82,6 +132,17 @@ def efficiency(plan: Speed) -> tuple[Point, float, Interval | None]:
 def of_series(label: str) -> str:
     """The end of a caption, which is empty where there is only one series to speak of."""
     return f" for {label}" if label else ""
+
+
+def bars(members: Sequence[Series]) -> str:
+    """The end of the caption of a figure of their scaling."""
+    points = [point for series in members for point in series.points[1:] if point.efficiency_ci]
+    text = ""
+    if not all(point.is_too_noisy for point in points):
+        text += " Bars are 95% intervals across repeats."
+    if any(point.is_too_noisy for point in points):
+        text += " A hollow point is too noisy to rely on, and has no bar."
+    return text
 
 
 def rate_key(*members: Series) -> tuple[str, str]:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from hpcbench.analysis.points import BOTTLENECK
 from hpcbench.analysis.reporting import describing, tables
 from hpcbench.analysis.reporting.blocks import ReportDocument
 from hpcbench.analysis.reporting.figures import charts
-from hpcbench.analysis.reporting.tables import LOSSES, Field, Group, Table, scaled, text
+from hpcbench.analysis.reporting.tables import LOSSES, Field, Group, Table, TableRow, scaled, text
 from hpcbench.analysis.series import Series
 from hpcbench.analysis.study import Study
 from hpcbench.text import capital, one_line, percent, whole
@@ -58,44 +57,66 @@ _MEMORY = [
     for stage, label in _STAGES.items()
 ]
 _LATENCY = [scaled(f"latency_{name}_s", f"{name} (ms)", 1e-3) for name in ("p50", "p90", "p99")]
+_OVERVIEW = [
+    *LOSSES[:-1],
+    Field("gpu_utilization", "GPU utilisation", percent),
+    scaled("power_w", "GPU power (W)"),
+    Field("train_device_peak_bytes", "GPU memory (GiB)", _gibibytes),
+    Field("train_host_peak_bytes", "Host memory (GiB)", _gibibytes),
+    LOSSES[-1],
+]
 
 
 def add_details(document: ReportDocument, study: Study) -> None:
-    leads, headline = study.leads[:MOST_SERIES], study.headline
+    """The headline's main figures at each size. The files have every figure of every set-up."""
+    leads, headline = study.leads, study.headline
+    whose = describing.of_series(headline.short_label)
     document.section("Where time and memory go")
-    if len(study.leads) > MOST_SERIES:
-        document.text(f"This section covers {MOST_SERIES} set-ups; `analyze --json` has them all.")
     if charts.points_with_phases(headline):
-        caption = f"The phases of a step{describing.of_series(headline.short_label)}."
+        caption = f"The phases of a step{whose}."
         if any(point.metrics.comm_share is not None for point in headline.points[1:]):
             caption += " Communication is part of the backward pass, and is shown beside it."
         document.figure("breakdown", charts.breakdown(headline), caption)
-    for name, fields, caption in (
-        (
-            "step",
-            _STEP,
-            "The mean step. The bottleneck is the largest loss that takes at least "
-            f"{BOTTLENECK:.0%} of it, or compute if every loss was measured to be smaller.",
-        ),
-        (
-            "hardware",
-            _HARDWARE,
-            "Use of the hardware. FLOP/s and power are totals over all ranks. Model FLOPs "
-            "utilisation (MFU) is given only for a device whose dense peak is known.",
-        ),
-        (
-            "memory",
-            _MEMORY,
-            "Peak memory of the worst rank in each stage, in GiB. Host memory is the resident set.",
-        ),
-        ("latency", _LATENCY, "Latency of one batch: the mean of each repeat's percentiles."),
-        ("evaluation", _evaluation_fields(leads), "The evaluation pass, after the timed steps."),
-        ("checkpoint", _CHECKPOINT, "One checkpoint, outside the timed steps."),
-        ("start-up", _START, "Times that are measured apart from the timed steps."),
-    ):
-        document.table(name, tables.detail_table(leads, fields), caption)
+    overview = tables.detail_table([headline], _OVERVIEW)
+    document.table("overview", overview, _overview_caption(overview))
+    apart = {
+        "latency": ("Latency of a batch", _LATENCY),
+        "evaluation": ("Evaluation", _evaluation_fields(leads)),
+        "checkpoint": ("A checkpoint", _CHECKPOINT),
+        "start-up": ("Outside the steps", _START),
+    }
+    row, facts = headline.recommended.to_dict(), []
+    for name, (label, fields) in apart.items():
+        document.attach(name, tables.detail_table(leads, fields))
+        if cells := [_phrase(field, row) for field in fields if row.get(field.key) is not None]:
+            facts.append(
+                (label, f"On {headline.sized(headline.recommended.size)}: {'; '.join(cells)}.")
+            )
+    document.facts(facts)
+    for name, fields in (("step", _STEP), ("hardware", _HARDWARE), ("memory", _MEMORY)):
+        document.attach(name, tables.detail_table(leads, fields))
     caption = "The operators with the most time of their own, traced after the timed steps."
-    document.table("operators", _operators(leads), caption, wrap=True)
+    document.table("operators", _operators(leads[:MOST_SERIES]), caption, wrap=True)
+
+
+def _overview_caption(table: Table) -> str:
+    explanations = {
+        "data_wait_share": "Waits are shares of a step.",
+        "mfu": "MFU is the model's FLOP/s over the device's dense peak.",
+        "power_w": "Power is that of all GPUs.",
+        "train_host_peak_bytes": "Memory is the peak of the worst rank during the steps.",
+        "bottleneck": "The bottleneck is the largest cause of the efficiency that is lost.",
+    }
+    given = [explanations[field.key] for field in table.fields if field.key in explanations]
+    return " ".join(["Use of the hardware.", *given])
+
+
+def _phrase(field: Field, row: TableRow) -> str:
+    """`job start-up 11.0 s`, from the column `Job start-up (s)`."""
+    name, _, unit = field.heading.removesuffix(")").partition(" (")
+    if name[1:2].islower() and not name.startswith("Trainer"):
+        name = name.lower()
+    return " ".join(filter(None, [name, field.cell(row), unit]))
 
 
 def _evaluation_fields(members: Sequence[Series]) -> list[Field]:

@@ -72,8 +72,11 @@ def write_files(document: ReportDocument, folder: Path) -> list[str]:
             figure.savefig(folder / f"{stem}.png", dpi=300, pil_kwargs={"compress_level": 3})
         del figure
         gc.collect()  # A figure is full of cycles, and holds on to its pixels.
-    for stem, table in document.tables.items():
+    for stem, table in (document.tables | document.attached_tables).items():
         write_table(table, folder / stem)
+    for name, content in document.files.items():
+        with writing(folder / name):
+            (folder / name).write_text(content, encoding="utf-8", errors="replace")
     return sorted(path.name for path in folder.iterdir())
 
 

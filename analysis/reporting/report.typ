@@ -118,7 +118,16 @@
   // Text introduces what follows it, and so stays on the same page.
   text: it => block(sticky: true, par(prose(it.text))),
   label: it => block(sticky: true, above: 1.2em, below: 0.7em, strong(it.text)),
-  bullets: it => list(..it.items.map(prose)),
+  bullets: it => {
+    set text(size: if it.small { small } else { body-size })
+    list(..it.items.map(prose))
+  },
+  answers: it => grid(
+    columns: (17%, 1fr),
+    column-gutter: 8pt,
+    row-gutter: 9pt,
+    ..it.rows.map(((question, answer)) => (text(fill: accent, strong(question)), prose(answer))).flatten(),
+  ),
   quote: it => block(
     width: 100%,
     inset: (left: 10pt, y: 4pt),
@@ -157,14 +166,6 @@
       ..it.rows.map(((key, value)) => (text(fill: quiet, key), prose(value))).flatten(),
     )
   },
-  settings: it => {
-    set text(size: small)
-    par(it.items.map(item => if item.len() < 60 { box(item) } else { item }).join(";  "))
-  },
-  code: it => block(width: 100%, fill: luma(246), inset: 7pt, {
-    show raw: set text(size: 7.3pt)
-    raw(it.text, block: true)
-  }),
   figure: it => figure(image(it.file, width: 100%), caption: it.caption, kind: image),
   table: it => {
     show figure: set block(breakable: it.groups.map(group => group.rows.len() + 1).sum() > 16)

@@ -4,20 +4,23 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from hpcbench.analysis.budget import Budget, Cost, billing_of, cost_of, unit_estimates
 from hpcbench.analysis.comparison import Comparison
-from hpcbench.analysis.forecasting.next_runs import next_runs
 from hpcbench.analysis.reporting import advice, describing, tables
+from hpcbench.analysis.reporting.attachments import add_attachments
 from hpcbench.analysis.reporting.blocks import MOST_ROWS, ReportDocument
 from hpcbench.analysis.reporting.details import add_details
 from hpcbench.analysis.reporting.figures import charts
 from hpcbench.analysis.reporting.figures.canvas import MOST_LINES
 from hpcbench.analysis.reporting.provenance import add_provenance
 from hpcbench.analysis.reporting.summary import add_set_ups, add_summary, title_page
+from hpcbench.analysis.reporting.wording import with_plain_labels
 from hpcbench.analysis.series import Series, grouped
 from hpcbench.analysis.study import Study
 from hpcbench.text import listing, one_line
 
 MOST_FIGURES = 2
 """Of one kind in one section. The tables hold every series."""
+_ONLY_IN_FILES = ("speedup_ci",)
+"""It says the same as the efficiency's interval."""
 _SCALINGS = {
     "strong": ("Strong scaling", "The global batch, or the problem, stays the same."),
     "weak": ("Weak scaling", "The global batch, or the problem, grows with the size."),
@@ -25,8 +28,10 @@ _SCALINGS = {
 }
 
 
-def scaling_document(study: Study) -> ReportDocument:
+def scaling_document(analysed: Study) -> ReportDocument:
+    study = with_plain_labels(analysed)
     document = title_page(study)
+    add_attachments(document, analysed)
     add_summary(document, study)
     add_set_ups(document, study)
     for scaling, members in grouped(study.series, lambda s: s.setup.scaling).items():
@@ -40,9 +45,6 @@ def scaling_document(study: Study) -> ReportDocument:
     _add_cores(document, study)
     add_details(document, study)
     _add_outlook(document, study)
-    if runs := next_runs(study.headline):
-        document.section("What to measure next")
-        document.bullets([advice.next_run(study.headline, run) for run in runs])
     add_provenance(document, study)
     return document
 
@@ -57,7 +59,11 @@ def _add_scaling(
         members = list(dict.fromkeys([*leads, *members]))
     alike = grouped(members, lambda s: (s.setup.unit, s.setup.rate, s.setup.method.time_heading))
     for group in alike.values():
-        document.table(name, tables.scaling_table(group), _table_caption(heading, group))
+        # Other core counts have a section of their own.
+        printed = [series for series in group if series in leads] or group
+        excerpt = tables.scaling_table(printed).without(_ONLY_IN_FILES)
+        caption = _table_caption(heading, printed)
+        document.table(name, tables.scaling_table(group), caption, excerpt=excerpt)
 
 
 def _add_scaling_figures(
@@ -81,12 +87,7 @@ def _figure_caption(lines: Sequence[Series], absolute: bool) -> str:
     left = "Speed-up"
     if absolute:
         left = "Throughput" if lines[0].setup.rate else "Time"
-    caption = f"{left} (left) and parallel efficiency (right){subject}."
-    tops = [p.efficiency_ci[1] for series in lines for p in series.points[1:] if p.efficiency_ci]
-    if tops:
-        cut = "; the widest run past the frame" if max(tops) > charts.TALLEST_BAR else ""
-        caption += f" Bars are 95% intervals across repeats{cut}."
-    return caption
+    return f"{left} (left) and parallel efficiency (right){subject}.{describing.bars(lines)}"
 
 
 def _table_caption(heading: str, members: Sequence[Series]) -> str:
@@ -161,7 +162,9 @@ def _add_outlook(document: ReportDocument, study: Study) -> None:
         topics.append("budget" if study.request else "cost")
     document.section(" and ".join(topics).capitalize())
     document.text(*advice.forecast_method(forecasts))
-    document.table("forecast", tables.forecast_table(study.leads), "Forecast, not measured.")
+    table, excerpt = tables.forecast_table(study.leads), tables.forecast_table([study.headline])
+    caption = "Forecast, not measured."
+    document.table("forecast", table, caption, excerpt=excerpt if excerpt.groups else None)
     if budget:
         _add_budget(document, study, budget)
 
@@ -191,14 +194,20 @@ def _add_budget_tables(
     rows = [(lead, cost) for lead, each in budgets.items() for cost in each]
     if any(cost.request_range for _, cost in rows):
         caption += " A range is the 95% interval, or a forecast's band."
-    if any(cost.nodes == 1 and cost.size < (lead.per_node or 0) for lead, cost in rows):
-        caption += " Node-hours count a partly used node as a whole one."
+    for lead, cost in rows:
+        if cost.nodes == 1 and cost.size < (lead.per_node or 0):
+            is_shared = lead.machine.is_cluster and not lead.machine.bills_whole_nodes
+            part = "by the share that is billed" if is_shared else "as a whole one"
+            caption += f" Node-hours count a partly used node {part}."
+            break
     if any(cost.lost_hours for _, cost in rows):
         caption += " “Saves, lost” is a run's checkpoints, and its work lost to failures."
     for alike in grouped(budgets, lambda s: (s.setup.unit, billing_of(s))).values():
         chosen = {series: plan.size for series in alike if (plan := study.planned(series))}
         table = tables.budget_table({series: budgets[series] for series in alike}, chosen)
-        document.table("budget", table, caption)
+        lead = alike[0]  # The first page compares the others' cost.
+        excerpt = tables.budget_table({lead: budgets[lead]}, chosen)
+        document.table("budget", table, caption, excerpt=excerpt)
 
 
 def _unit_budget(series: Series) -> Budget | None:

@@ -1,14 +1,17 @@
-"""The first page: the recommendation, a paragraph to paste with the request, and the caveats."""
+"""The first page: what was measured, how it scales, why no better, and what to run on."""
 
 from collections.abc import Iterator
 
 from hpcbench.analysis.budget import Cost
-from hpcbench.analysis.caveats import BUILT_IN
+from hpcbench.analysis.caveats import BUILT_IN, SHOWN_APART, sizes_without_result
 from hpcbench.analysis.formatting import about, duration, factor, percent_span
-from hpcbench.analysis.points import SLOW_NETWORK
+from hpcbench.analysis.points import SLOW_NETWORK, is_too_wide
 from hpcbench.analysis.reporting import advice, describing
+from hpcbench.analysis.reporting.attachments import JOBS
 from hpcbench.analysis.reporting.blocks import ReportDocument
 from hpcbench.analysis.reporting.tables import Field, Group, Table, TableRow, text
+from hpcbench.analysis.reporting.why import why_no_better
+from hpcbench.analysis.reporting.wording import for_reviewers
 from hpcbench.analysis.series import Series
 from hpcbench.analysis.study import Study
 from hpcbench.text import capital, counted, listing, one_line, percent
@@ -36,28 +39,40 @@ def title_page(study: Study) -> ReportDocument:
 
 def add_summary(document: ReportDocument, study: Study) -> None:
     series = study.headline
-    document.section("Summary")
     for alert in study.findings_of(SLOW_NETWORK):
-        document.alert(str(alert))
+        document.alert(for_reviewers(alert))
     if tiles := list(_tiles(study)):
         document.add("tiles", tiles=tiles)
     if len(study.leads) > len(study.variants):
         subject = series.short_family_label or series.name
         document.text(f"This summary is for {subject}. The next section compares the set-ups.")
-    document.bullets(advice.recommendations(study, series))
-    document.add("label", text="For the proposal")
-    run, request = advice.request_advice(study, "We request") or ("", "")
-    document.add("quote", text=f"{advice.paragraph(study)} {run}".strip(), strong=request)
+    answers = {
+        "What was measured": advice.what_was_measured(series),
+        "How it scales" if len(series.points) > 1 else "Its speed": advice.how_it_scales(study),
+        "Why it scales no better": why_no_better(series),
+        "What to run on": " ".join(advice.recommendations(study, series)),
+    }
+    document.add("answers", rows=[[question, text] for question, text in answers.items() if text])
+    if asked := advice.request_advice(study, "We request"):
+        document.add("quote", text=asked[0], strong=asked[1])
     for alert in study.findings_of(BUILT_IN):
-        document.alert(str(alert))
-    caveats = list(study.caveats)
-    if excluded := len(study.inputs.excluded):
-        are = "is" if excluded == 1 else "are"
-        missing = f"{counted(excluded, 'measurement')} {are} missing or excluded"
-        caveats.append(f"{missing}; the last section says why.")
+        document.alert(for_reviewers(alert))
+    caveats = [for_reviewers(each) for each in study.findings if each.check not in SHOWN_APART]
+    caveats += _missing(study)
     if caveats:
         document.add("label", text="Caveats")
-    document.bullets(caveats)
+    document.bullets(caveats, small=True)
+
+
+def _missing(study: Study) -> list[str]:
+    """One sentence for all that gave no measurement, whose reasons are in the list of jobs."""
+    inputs = study.inputs
+    if not inputs.excluded:
+        return []
+    are = "is" if len(inputs.excluded) == 1 else "are"
+    text = f"{counted(len(inputs.excluded), 'measurement')} {are} missing or excluded"
+    text += sizes_without_result(inputs)
+    return [f"{text}. The file {JOBS}.csv, which comes with this report, says why."]
 
 
 def _tiles(study: Study) -> Iterator[tuple[str, str, str]]:
@@ -73,6 +88,8 @@ def _tiles(study: Study) -> Iterator[tuple[str, str, str]]:
     reference, efficiency, bounds = describing.efficiency(plan)
     if plan.size != reference.size:
         note = f"95% interval {percent_span(bounds)}" if bounds and not basis else basis[2:]
+        if not basis and is_too_wide(bounds):
+            note = "too noisy to rely on"
         yield f"Efficiency against {series.sized(reference.size)}", percent(efficiency), note
     if cost := study.chosen_cost(series):
         jobs = f"in {counted(cost.jobs_per_run, 'job')}" if cost.jobs_per_run > 1 else ""

@@ -74,6 +74,9 @@ class Table:
     def only(self, keys: Collection[str]) -> "Table":
         return replace(self, fields=[field for field in self.fields if field.key in keys])
 
+    def without(self, keys: Collection[str]) -> "Table":
+        return replace(self, fields=[field for field in self.fields if field.key not in keys])
+
 
 def text(key: str, heading: str) -> Field:
     return Field(key, heading, str, left=True)
@@ -105,6 +108,8 @@ def row_of(series: Series, point: Point) -> TableRow:
     row = point.to_dict() | {"flags": point.flags or None}
     if point is series.baseline:  # It is 1 by definition, which is no measurement.
         row |= {"speedup_ci": None, "efficiency_ci": None}
+    if point.is_too_noisy:
+        row["shown"] = {"speedup_ci": "too noisy", "efficiency_ci": "too noisy"}
     chosen = series.choice.chosen
     if series.choice.by_nodes and (judged := series.choice.at(point.size)):
         row["node_efficiency"] = judged.efficiency
@@ -203,6 +208,7 @@ def budget_table(budgets: Mapping[Series, Sequence[Cost]], chosen: Mapping[Serie
                 "recommended": cost.size == chosen.get(each),
                 "basis": speed_at(each, cost.size).basis,
                 "billed": None if is_billed else cost.billed,
+                "pause_hours": cost.validation_hours + cost.other_pause_hours or None,
                 "startup_hours": cost.startup_hours or None,
                 "checkpoint_and_lost_hours": cost.checkpoint_hours + cost.lost_hours or None,
                 "jobs_per_run": cost.jobs_per_run if costs[0].jobs_per_run > 1 else None,
@@ -210,10 +216,12 @@ def budget_table(budgets: Mapping[Series, Sequence[Cost]], chosen: Mapping[Serie
             for cost in costs
         ]
         groups.append(Group(each.short_label, rows, each.label))
+    has_pauses = any(row["pause_hours"] for group in groups for row in group.rows)
     fields = [
         size_field(*budgets),
         text("basis", "Basis"),
-        scaled("wall_hours", "Hours per run"),
+        scaled("wall_hours", "Training (h)" if has_pauses else "Hours per run"),
+        scaled("pause_hours", "Validation, pauses (h)"),
         scaled("startup_hours", "Start-up (min)", 1 / 60),
         scaled("checkpoint_and_lost_hours", "Saves, lost (min)", 1 / 60),
         Field("jobs_per_run", "Jobs per run", whole),

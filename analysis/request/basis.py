@@ -8,9 +8,11 @@ from hpcbench.analysis.formatting import about, duration, rounded_up
 from hpcbench.analysis.job_chain import advised_interval
 from hpcbench.analysis.request.costing import ExperimentCost, Proposal
 from hpcbench.analysis.series import grouped
-from hpcbench.text import capital, counted, listing, short_number
+from hpcbench.text import capital, counted, listing, percent, short_number
 
 Rows = Sequence[ExperimentCost]
+NOTABLE_PAUSES = 0.0005
+"""A smaller share of the training time would be shown as 0.0%."""
 
 
 def names(rows: Iterable[ExperimentCost], most: int = 6) -> str:
@@ -61,6 +63,13 @@ def assumptions(proposal: Proposal) -> list[tuple[str, str]]:
     items = [
         ("Speed", " ".join(_speed_basis(proposal))),
         ("Jobs", _jobs(proposal)),
+        ("Validation", _by_basis(rows, "validation", percent, " of the training time")),
+    ]
+    if pausing := [row for row in rows if row.inputs["other_pauses"].value >= NOTABLE_PAUSES]:
+        share = _between([row.inputs["other_pauses"].value for row in pausing], percent)
+        whose = "" if len(pausing) == len(rows) else f", for {names(pausing)}"
+        items.append(("Other pauses", f"{share} of the training time (measured){whose}."))
+    items += [
         ("Start-up", _by_basis(rows, "startup", duration, " a job, with compilation")),
         ("Checkpoint save", _by_basis(rows, "save", duration)),
     ]
@@ -83,7 +92,7 @@ def _jobs(proposal: Proposal) -> str:
 
 
 def _better_interval(rows: Rows) -> str:
-    stated = [row.overheads for row in rows if row.inputs["every"].basis == "stated"]
+    stated = [row.overheads for row in rows if row.inputs["every"].basis != "advised"]
     best = [hours for costs in stated if costs and (hours := advised_interval(costs))]
     return f" The interval that would cost least is {_between(best, duration)}." if best else ""
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from hpcbench.analysis.caveats import of_windows
-from hpcbench.analysis.formatting import about
 from hpcbench.analysis.measurements import CPU_RANKS, distinct_values
-from hpcbench.analysis.reporting import describing
+from hpcbench.analysis.reporting import describing, wording
 from hpcbench.analysis.request.costing import ExperimentCost, Proposal
 from hpcbench.analysis.series import Series
-from hpcbench.text import capital, counted, listing, one_line, short_number, whole
+from hpcbench.text import capital, counted, listing, one_line
 
 _SOFTWARE = ("torch", "transformers", "cuda", "rocm", "nccl")
 _ALREADY_SAID = ("model ", "precision ", "seq_len ", "batch.per_device ", "parallel ")
@@ -53,28 +52,14 @@ def _node(proposal: Proposal) -> str | None:
 
 def workload(series: Series, rows: Sequence[ExperimentCost]) -> str:
     """The code, model, precision, batch and sequence length of a benchmark."""
-    traits, point = dict(series.setup.traits), series.baseline
-    parameters, scaling = point.metrics.parameters, series.setup.scaling
-    samples, batch, length = point.metrics.global_batch, None, None
-    if samples and scaling == "weak":
-        batch = f"batch {short_number(round(samples / point.size, 1))} per {series.rank}"
-    elif samples:
-        batch = f"global batch {whole(samples)}"
-    if series.setup.is_built_in:
-        length = traits.get("seq_len")
-    elif samples and point.time_s and point.metrics.tokens_per_s:
-        length = whole(point.metrics.tokens_per_s * point.time_s / samples)
-    parallel = series.points[-1].measurements[0].parallel
+    scaling, has_batch = series.setup.scaling, series.baseline.metrics.global_batch
+    qualifiers = [q for q in series.qualifiers if not (has_batch and q.startswith(_ALREADY_SAID))]
     facts = [
-        code_of(rows[0]),
+        describing.code_with_commit(series, code_of(rows[0])),
         rows[0].experiment.model or describing.model(series),
-        parameters and f"{about(parameters)} parameters",
-        traits.get("observed precision") or traits.get("precision"),
-        parallel and parallel.upper(),
-        batch,
-        length and f"sequence length {length}",
+        *describing.settings(series),
         scaling and f"{scaling} scaling",
-        *(each for each in series.qualifiers if not (batch and each.startswith(_ALREADY_SAID))),
+        *(wording.plain_label(series, each) for each in qualifiers),
     ]
     return one_line(_joined(", ", dict.fromkeys(facts)), 260)
 

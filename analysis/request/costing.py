@@ -14,6 +14,7 @@ from hpcbench.analysis.estimate import (
     Item,
     Measure,
     Stated,
+    estimate_elsewhere,
     estimate_runs,
     estimate_stated_hours,
     step_time_s,
@@ -24,8 +25,15 @@ from hpcbench.analysis.forecasting.speed import Speed, speed_at
 from hpcbench.analysis.job_chain import advised_interval
 from hpcbench.analysis.machine import CPU_RANKS, GPUS, Machine
 from hpcbench.analysis.measurements import OptionError
+from hpcbench.analysis.points import Point
 from hpcbench.analysis.readers.read_options import AmbiguousError
-from hpcbench.analysis.recommendation import NEAR_BEST, cheapest, choose_size, curve
+from hpcbench.analysis.recommendation import (
+    NEAR_BEST,
+    billed_efficiency,
+    cheapest,
+    choose_size,
+    curve,
+)
 from hpcbench.analysis.reporting.advice import size_advice
 from hpcbench.analysis.request.proposal_file import (
     Experiment,
@@ -51,6 +59,12 @@ class ExperimentCost(Estimate):
     experiment: Experiment
     study: Analysis | None = None
     """All that was read from its `from`. None for stated hours."""
+    reference: Point | None = None
+    """The measured size that its efficiency is taken against."""
+    efficiency: float | None = None
+    """As the proposal's machine bills. None where one size is all that is known."""
+    recommended: Estimate | None = None
+    """The same runs at the recommended size, if that is another."""
 
     @property
     def name(self) -> str:
@@ -131,6 +145,7 @@ class Proposal:
             **{measure: row.amount(measure) for measure in _MEASURES},
             "request": row.amount(self.measure),
             "basis": row.speed.basis if row.speed else "stated",
+            "efficiency": row.efficiency,
             "inputs": {key: asdict(value) for key, value in row.inputs.items()},
             "advised_checkpoint_hours": row.overheads and advised_interval(row.overheads),
             "storage_bytes": row.storage_bytes,
@@ -153,11 +168,11 @@ def cost_proposal(file: ProposalFile) -> Proposal:
             study = studies.get(index)
             if study is None:
                 estimate = _from_stated_hours(experiment, machine)
-            else:
-                if study.headline.per_node is None and study.headline.setup.unit == GPUS:
-                    study = _study(file, experiment, read, machine.gpus_per_node)
-                estimate = _from_benchmark(experiment, study, machine, file.settings)
-        rows.append(ExperimentCost(**vars(estimate), experiment=experiment, study=study))
+                rows.append(ExperimentCost(**vars(estimate), experiment=experiment))
+                continue
+            if study.headline.per_node is None and study.headline.setup.unit == GPUS:
+                study = _study(file, experiment, read, machine.gpus_per_node)
+            rows.append(_from_benchmark(experiment, study, machine, file.settings))
     settings = file.settings
     contingency = CONTINGENCY if settings.contingency is None else settings.contingency
     with file.locating():
@@ -215,7 +230,7 @@ def _from_stated_hours(experiment: Experiment, machine: Machine) -> Estimate:
 
 def _from_benchmark(
     experiment: Experiment, study: Analysis, machine: Machine, settings: ProposalSettings
-) -> Estimate:
+) -> ExperimentCost:
     speed = _production_speed(experiment, study, machine)
     if not experiment.steps:
         with _blaming(experiment.given(*_WORK_KEYS), "from"):
@@ -225,7 +240,19 @@ def _from_benchmark(
     else:
         problem = f"{speed.series.name} has no step time; give tokens, samples or work"
         raise SettingError("steps", problem)
-    return estimate_runs(speed, hours, experiment.runs, machine, _stated(experiment, settings))
+    stated, series = _stated(experiment, settings), speed.series
+    estimate = estimate_runs(speed, hours, experiment.runs, machine, stated)
+    row = ExperimentCost(**vars(estimate), experiment=experiment, study=study)
+    if len(series.points) == 1 and speed.basis == "measured":
+        return row
+    choice = choose_size(series.points, series.threshold, machine)
+    efficiency = billed_efficiency(
+        choice.reference, speed.size, speed.cores, speed.speedup, machine
+    )
+    recommended = None
+    if choice.chosen and choice.chosen.point.size != speed.size:
+        recommended = estimate_elsewhere(estimate, choice.chosen.point.size, machine, stated)
+    return replace(row, reference=choice.reference, efficiency=efficiency, recommended=recommended)
 
 
 def _production_speed(experiment: Experiment, study: Analysis, machine: Machine) -> Speed:
@@ -260,6 +287,7 @@ def _stated_items(keys: OverheadSettings) -> dict[Item, float]:
     checkpoint = keys.checkpoint
     items: dict[Item, float | None] = {
         "startup": keys.startup,
+        "validation": keys.validation,
         "save": checkpoint.takes,
         "load": checkpoint.load,
         "every": checkpoint.every,

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from hpcbench.analysis.caveats import sentence
 from hpcbench.analysis.formatting import about
-from hpcbench.analysis.reporting import pdf, table_files
+from hpcbench.analysis.reporting import describing, pdf, table_files
 from hpcbench.analysis.reporting.blocks import ReportDocument
 from hpcbench.analysis.reporting.figures import canvas, charts
+from hpcbench.analysis.reporting.why import why_no_better
+from hpcbench.analysis.reporting.wording import for_reviewers
 from hpcbench.analysis.request import basis, benchmark_facts, request_tables
 from hpcbench.analysis.request.costing import Proposal
 from hpcbench.analysis.request.proposal_findings import ALERTS, findings_of
@@ -90,8 +91,9 @@ def _document(
     findings = findings_of(proposal)
     for finding in findings:
         if finding.check in ALERTS:
-            document.alert(sentence(finding.message))
-    rate = request_tables.charged_by(proposal) or "charge per hour"
+            document.alert(for_reviewers(finding))
+    charge = "nodes billed" if proposal.measure == "node_hours" else "charge per hour"
+    rate = request_tables.charged_by(proposal) or charge
     caption = f"The request. Each row is runs × {rate} × hours per run."
     document.table("request", request_tables.request_table(proposal), caption)
     if layout.hours_table:
@@ -105,6 +107,7 @@ def _document(
     document.facts(benchmark_facts.machine_facts(proposal))
     if figure:
         document.figure("scaling", *figure)
+    _add_reasons(document, proposal, layout)
     _add_timings(document, proposal, layout)
     document.section("Memory and storage")
     _add_storage(document, proposal)
@@ -116,15 +119,27 @@ def _document(
 def _add_caveats(document: ReportDocument, findings: Sequence[Finding], layout: _Layout) -> None:
     document.section("Caveats")
     shown = [each for each in findings if layout.notes or each.severity != "note"]
-    document.text(*(sentence(finding.message) for finding in shown))
+    document.text(*(for_reviewers(finding) for finding in shown))
     if len(shown) < len(findings):
         document.text("For lack of room, lesser caveats are only in request.md and request.tex.")
+
+
+def _add_reasons(document: ReportDocument, proposal: Proposal, layout: _Layout) -> None:
+    """Why the benchmarks that cost most scale no better."""
+    used, reasons = proposal.benchmarks, []
+    for series, rows in list(used.items())[: layout.benchmarks or _MOST_CURVES]:
+        if why := why_no_better(series):
+            reasons.append(f"For {basis.names(rows, 3)}: {why}" if len(used) > 1 else why)
+    if reasons:
+        document.facts([("Why it scales no better", " ".join(reasons))])
 
 
 def _add_timings(document: ReportDocument, proposal: Proposal, layout: _Layout) -> None:
     used = proposal.benchmarks
     shown = dict(list(used.items())[: layout.benchmarks])
-    caption = "Timings by nodes, with the production size in bold. Speed-up is over the first row."
+    caption = "Timings by nodes, with the production size in bold."
+    if any(len(series.points) > 1 for series in shown):
+        caption += " Speed-up is over the first row."
     if not layout.every_size and len(shown) > 1:
         caption += " Only the first benchmark shows every size."
     if len(shown) < len(used):
@@ -179,8 +194,7 @@ def _figure(proposal: Proposal) -> tuple[Figure, str] | None:
     plans = [row.speed for series in drawn for row in used[series] if row.speed]
     marked = [(plan.size, plan.efficiency) for plan in plans]
     caption = "Speed-up (left) and parallel efficiency (right)."
-    if any(point.efficiency_ci for series in drawn for point in series.points[1:]):
-        caption += " Bars are 95% intervals across repeats."
+    caption += describing.bars(drawn)
     if any(plan.basis != "measured" for plan in plans):
         caption += " A circle without a point is a size that was not measured."
     if rest := [row for series in used if series not in drawn for row in used[series]]:

@@ -35,8 +35,9 @@ experiments:
   - {name: ablations, from: runs/bench, tokens: 50B, runs: 4}
   - {name: debugging, gpus: 2, hours: 2, runs: 20} # stated hours are taken as they are
 
-# An experiment can set its own. Start-up and checkpoints default to what was measured.
+# An experiment can set its own. The first three default to what was measured.
 # startup: 10m
+# validation: 8%          # of the time of the training steps
 # checkpoint: {every: 2h, takes: 3m}
 # failures_per_1000_node_days: 5
 contingency: 5%
@@ -75,6 +76,12 @@ def _share(given: Any) -> float:
     return share
 
 
+def _share_of_training(given: Any) -> float:
+    """Validation may take longer than the training, but a bare 5 is more likely to mean 5%."""
+    percentage = re.fullmatch(r"(\d{1,4}\.?\d*) *%", str(given))
+    return float(percentage[1]) / 100 if percentage else _share(given)
+
+
 def _unit(given: Any) -> str:
     return re.sub(r"[ _-]*hours?$", "-hours", str(given).strip().lower())
 
@@ -100,6 +107,7 @@ class OverheadSettings(Section):
     """The keys that an experiment can set for itself, over the proposal's."""
 
     startup: Hours | None = None
+    validation: Annotated[float, BeforeValidator(_share_of_training)] | None = None
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     failures_per_1000_node_days: Annotated[float, Field(ge=0)] | None = None
 

@@ -7,19 +7,24 @@ from collections.abc import Iterator
 
 from hpcbench.analysis import caveats
 from hpcbench.analysis.caveats import concerning, note
+from hpcbench.analysis.estimate import total
+from hpcbench.analysis.formatting import duration, rounded_up
+from hpcbench.analysis.recommendation import THRESHOLD
+from hpcbench.analysis.reporting.wording import plain_label
 from hpcbench.analysis.request.basis import Rows, from_another_machine, names
 from hpcbench.analysis.request.costing import ExperimentCost, Proposal
-from hpcbench.analysis.series import Series
+from hpcbench.analysis.series import Series, grouped
 from hpcbench.findings import Finding
-from hpcbench.text import counted, whole
+from hpcbench.text import counted, percent, whole
 
-ALERTS = (*caveats.SHOWN_APART, "implausible", "cpu-ranks", "smoke-test")
+ALERTS = (*caveats.SHOWN_APART, "implausible", "cpu-ranks", "smoke-test", "low-efficiency")
 """The findings that stand on the first page, under the request."""
 
 
 def findings_of(proposal: Proposal) -> list[Finding]:
     """For the terminal, the JSON and the pages alike, with the alerts first."""
     found = [*_of_speeds(proposal), *_of_machine(proposal), *_of_overheads(proposal.timed)]
+    found += _of_efficiency(proposal)
     for series, rows in proposal.benchmarks.items():
         found += _of_benchmark(series, rows)
     return sorted(dict.fromkeys(found), key=lambda finding: finding.check not in ALERTS)
@@ -33,6 +38,38 @@ def _of_speeds(proposal: Proposal) -> Iterator[Finding]:
             concerned.setdefault(finding, []).append(row)
     for finding, rows in concerned.items():
         yield finding if len(rows) == len(proposal.timed) else concerning(names(rows), finding)
+
+
+def _of_efficiency(proposal: Proposal) -> Iterator[Finding]:
+    """One finding for each production size under the threshold, with what would cost less."""
+    wasteful = [
+        row
+        for row in proposal.timed
+        if row.efficiency and row.efficiency < max(row.series.threshold, THRESHOLD) - 1e-9
+    ]
+    alike = grouped(wasteful, lambda row: (row.series, row.speed and row.speed.size))
+    for rows in alike.values():
+        first = rows[0]
+        assert first.speed and first.reference and first.efficiency
+        sized, basis = first.series.sized, first.speed.basis
+        message = (
+            f"For {names(rows)}, the {basis} efficiency on {sized(first.speed.size)} is "
+            f"{percent(first.efficiency)} of that on {sized(first.reference.size)}, under the "
+            f"threshold of {100 * max(first.series.threshold, THRESHOLD):g}%"
+        )
+        remedy = "give the reviewers your reason for this size"
+        others = [row.recommended for row in rows if row.recommended]
+        cost = total(others, proposal.measure, 0) if len(others) == len(rows) else None
+        if cost and (better := others[0].speed):
+            asked = total(rows, proposal.measure, 0) or 0
+            longest = [max(each.hours.total for each in runs) for runs in (others, rows)]
+            message += (
+                f". On the recommended {sized(better.size)} the same work would cost "
+                f"{rounded_up(cost)} {proposal.unit} in place of {rounded_up(asked)}, and a run "
+                f"would take {duration(longest[0])} in place of {duration(longest[1])}"
+            )
+            remedy += ", or leave out the size"
+        yield Finding("low-efficiency", message, f"{remedy}.")
 
 
 def _of_machine(proposal: Proposal) -> Iterator[Finding]:
@@ -61,17 +98,23 @@ def _of_overheads(rows: Rows) -> Iterator[Finding]:
         message = f"Checkpoints are not counted for {names(lacking)}"
         remedy = "set checkpoint.takes, or measure one with measure.checkpoint."
         yield Finding("uncounted-checkpoints", message, remedy)
+    if lacking := [row for row in rows if row.inputs["validation"].basis == "unknown"]:
+        message = f"No recurring validation was seen for {names(lacking)}, and none is counted"
+        remedy = "if your runs validate, set validation, or benchmark for more than an epoch."
+        yield Finding("uncounted-validation", message, remedy)
 
 
 def _of_benchmark(series: Series, rows: Rows) -> Iterator[Finding]:
     study = rows[0].study
     assert study
     if len(study.leads) > 1 and any(row.experiment.series is None for row in rows):
-        used = f"series {series.number} of {len(study.series)} was used: {series.label}"
+        label = ", ".join(plain_label(series, part) for part in series.label_parts)
+        used = f"series {series.number} of {len(study.series)} was used: {label}"
         yield note("chosen-series", f"For {names(rows)}, {used}", "choose another with `series`.")
     if study.inputs.excluded:
         lacks = counted(len(study.inputs.excluded), "measurement")
         message = f"The benchmark for {names(rows)} lacks {lacks}"
+        message += caveats.sizes_without_result(study.inputs)
         yield note("excluded", message, "`hpcbench analyze` says why.")
     amounts = ("tokens", "samples", "steps", "work")
     by_epochs = [
@@ -82,6 +125,3 @@ def _of_benchmark(series: Series, rows: Rows) -> Iterator[Finding]:
         epoch = f"the {whole(samples)} samples" if samples and series.setup.rate else "the work"
         message = f"For {names(by_epochs)}, an epoch is {epoch} that the benchmark used"
         yield note("epoch", message, "if your data is larger, give its samples or tokens.")
-    if any(point.metrics.left_out_s.get("validation") for point in series.points):
-        message = f"The script for {names(rows)} pauses to validate"
-        yield Finding("uncounted-validation", message, "add a row of hours for that.")

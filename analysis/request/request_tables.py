@@ -31,7 +31,8 @@ _OWN_COLUMNS = ("nodes", "cores")
 
 def request_table(proposal: Proposal) -> Table:
     rows = [_row(row, proposal.measure) for row in proposal.experiments]
-    charge = Field("rate", "Charge per hour", lambda rate: short_number(rate, 5))
+    heading = "Nodes billed" if proposal.measure == "node_hours" else "Charge per hour"
+    charge = Field("rate", heading, lambda rate: short_number(rate, 5))
     fields = [
         text("name", "Experiment"),
         Field("runs", "Runs", whole),
@@ -64,6 +65,11 @@ def _hours_format(proposal: Proposal) -> Callable[[float], str]:
     )
 
 
+def _has_steps(row: ExperimentCost) -> bool:
+    """A time that is taken once is a whole run's."""
+    return (row.steps_per_run or 0) > 1
+
+
 def _row(row: ExperimentCost, measure: Measure) -> dict[str, Any]:
     return {
         "name": row.name,
@@ -72,8 +78,8 @@ def _row(row: ExperimentCost, measure: Measure) -> dict[str, Any]:
         "nodes": row.shape.nodes,
         "gpus": row.shape.gpus,
         "rate": row.hourly(measure),
-        "steps_per_run": row.steps_per_run,
-        "step_time_s": row.step_time_s,
+        "steps_per_run": row.steps_per_run if _has_steps(row) else None,
+        "step_time_s": row.step_time_s if _has_steps(row) else None,
         "hours": row.hours.total,
         "request": row.amount(measure),
     }
@@ -133,12 +139,19 @@ def hours_table(proposal: Proposal) -> Table:
 
 _ITEMS = {
     "training": "Training",
+    "validation": "Validation",
+    "other_pauses": "Pauses",
     "startup": "Start-up",
     "checkpoints": "Checkpoints",
     "lost": "Lost work",
     "total": "Total",
 }
-_COUNTED: dict[Item, str] = {"startup": "startup_hours", "save": "checkpoints_hours"}
+_COUNTED: dict[Item, str] = {
+    "validation": "validation_hours",
+    "other_pauses": "other_pauses_hours",
+    "startup": "startup_hours",
+    "save": "checkpoints_hours",
+}
 
 
 def _is_counted(row: ExperimentCost, key: Item) -> bool:
@@ -182,6 +195,8 @@ def _timing(speed: Speed, users: Sequence[ExperimentCost], machine: Machine) -> 
     setup, size = speed.series.setup, speed.size
     value, unit = describing.speed(speed) if setup.rate else (None, None)
     production = basis.names((row for row in users if row.speed and row.speed.size == size), 3)
+    is_noisy = speed.basis == "measured" and speed.point.is_too_noisy
+    is_alone = len(speed.series.points) == 1 and speed.basis == "measured"
     if speed.basis != "measured":
         production += f" ({speed.basis})"
     return {
@@ -191,8 +206,9 @@ def _timing(speed: Speed, users: Sequence[ExperimentCost], machine: Machine) -> 
         "time_s": speed.step_time_s,
         "throughput": value,
         "unit": unit,
-        "speedup": speed.speedup,
-        "efficiency": speed.efficiency,
+        "speedup": None if is_alone else speed.speedup,
+        "efficiency": None if is_alone else speed.efficiency,
+        "shown": {"efficiency": "too noisy"} if is_noisy else {},
         "production": production or None,
         "recommended": bool(production),
     }
@@ -229,7 +245,7 @@ def memory_table(proposal: Proposal) -> Table:
 def form_table(proposal: Proposal, form: Form) -> Table:
     """Rows of steps times their time, and then one for all the overheads.
 
-    A run without steps counts as a single one.
+    Where no steps were timed, a further column gives the hours of a run.
     """
     measure: Measure = "node_hours" if form == "eurohpc" else "gpu_hours"
     if lacking := [row.name for row in proposal.experiments if not row.hourly(measure)]:
@@ -240,30 +256,27 @@ def form_table(proposal: Proposal, form: Form) -> Table:
         )
     scale, rows, overhead = 1 if form == "eurohpc" else 1000, [], 0.0
     for row in proposal.experiments:
-        steps = row.steps_per_run or 1
+        cells = _row(row, measure)
+        step_s = cells["step_time_s"]
         parameters = row.series.baseline.metrics.parameters if row.speed else None
         training = row.amount(measure, row.hours.training) or 0
         overhead += (row.amount(measure) or 0) - training
         rows.append(
-            _row(row, measure)
+            cells
             | {
                 "subproject": proposal.title,
                 "problem_size": row.experiment.model
                 or (f"{about(parameters)} parameters" if parameters else None),
-                "steps_per_run": steps,
-                "step_time_s": row.hours.training * 3600 / steps,
-                "step_hours": row.hours.training / steps,
+                "nodes": row.shape.billed_nodes,
+                "step_hours": step_s and step_s / 3600,
+                "hours": row.hours.training,
                 "request": training / scale,
             }
         )
     if overhead > 0:
-        rows.append(
-            {
-                "name": "Start-up, checkpoints, lost work",
-                "request": overhead / scale,
-                "is_sum": True,
-            }
-        )
+        pauses = any(row.hours.validation for row in proposal.experiments)
+        items = f"{'Validation, start-up' if pauses else 'Start-up'}, checkpoints, lost work"
+        rows.append({"name": items, "request": overhead / scale, "is_sum": True})
     name, runs = text("name", "Run type"), Field("runs", "Runs", whole)
     steps_field = Field("steps_per_run", "Steps per run", whole)
     if form == "eurohpc":
@@ -272,7 +285,7 @@ def form_table(proposal: Proposal, form: Form) -> Table:
             name,
             text("code", "Code"),
             runs,
-            Field("nodes", "Nodes", whole),
+            Field("nodes", "Nodes", short_number),
             steps_field,
             time,
         ]
@@ -283,6 +296,8 @@ def form_table(proposal: Proposal, form: Form) -> Table:
             Field("step_hours", "Hours per step", lambda value: rounded(value, 5)),
             Field("gpus", "GPUs per run", whole),
         ]
+    if not all(map(_has_steps, proposal.experiments)):
+        fields.append(Field("hours", "Hours per run", lambda value: rounded(value, 5)))
     heading = "Total node-hours" if form == "eurohpc" else "Total (1,000 GPU-hours)"
     table = _with_total(proposal, fields, rows, heading, round(math.log10(scale)))
     # A form keeps every column, even an empty one.

@@ -26,7 +26,7 @@ _SCALING_KEYS = (
     "node_efficiency",
     "flags",
 )
-_BUDGET_KEYS = ("size", "basis", "wall_hours", "request", "node_hours")
+_BUDGET_KEYS = ("size", "basis", "wall_hours", "pause_hours", "request", "node_hours")
 
 
 def show(table: tables.Table) -> None:

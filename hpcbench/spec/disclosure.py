@@ -41,6 +41,10 @@ _TUNING_VARIABLE = re.compile(
     r"|MKL|KMP|OPENBLAS|MALLOC|FI|UCX|CXI|MPICH|OMPI|LC)_\w+|LANG|WANDB_MODE"
 )
 _LABEL_LENGTH = 48
+_RESOURCE_LINE = re.compile(
+    r"#SBATCH --(?:nodes|ntasks[\w-]*|cpus-per-\w+|gpus[\w-]*|gres|mem(?:-per-\w+)?|time"
+    r"|partition|qos|constraint|exclusive|hint|threads-per-core)(?:=(.*))?"
+)
 _WITHOUT_QUOTATION = {"late-error": "a rank failed after the timed window"}
 """What to say in place of the findings whose message quotes the user's program."""
 
@@ -68,6 +72,18 @@ def shown_finding(finding: Finding, settings: Mapping[str, Any]) -> Finding:
     """A run's finding in hpcbench's own words alone."""
     message = redact_text(_WITHOUT_QUOTATION.get(finding.check, finding.message), settings)
     return replace(finding, message=message, remedy=redact_text(finding.remedy, settings))
+
+
+def shown_batch_script(script: str) -> str:
+    """The resources that a batch script asks for. Its other lines may hold anything."""
+    lines = ["#!/bin/bash"]
+    for line in script.splitlines():
+        if line.strip() and not line.startswith("#"):
+            break  # sbatch reads no further, and the user's set-up lines follow
+        resource = _RESOURCE_LINE.fullmatch(line)
+        if resource and all(map(_is_plain, re.split(r"[&|*'\[\]]", resource[1] or ""))):
+            lines.append(line)
+    return "\n".join([*lines, "# The other options, the set-up and the command are left out.", ""])
 
 
 @lru_cache(maxsize=4096)

@@ -19,6 +19,7 @@ from hpcbench.spec.values import Section
 from hpcbench.spec.workload import Workload
 from hpcbench.store.attempt_files import LAUNCH_LOG, MEMORY_KILL, read_ends
 from hpcbench.store.doubts import MOST_SKIPPED, judged
+from hpcbench.store.pauses import Pause
 
 if TYPE_CHECKING:
     from hpcbench.store.folder import Kind, Manifest
@@ -45,6 +46,8 @@ def upgrade_manifest(manifest: "Manifest", folder: Path) -> "Manifest":
 def upgrade_result(result: "Result", folder: Path) -> "Result":
     """The result that an attempt's folder holds, judged as it would be today."""
     release = result.versions.get("hpcbench")
+    if result.left_out_s and not result.pauses:
+        result = result.model_copy(update={"pauses": _mean_pauses(result)})
     # Findings had no severity, and would be read as warnings.
     invalid = [replace(finding, severity="error") for finding in result.invalid]
     # 0.1.0 timed any program that exited with 0, as one may do when it is told to stop.
@@ -65,6 +68,20 @@ def upgrade_result(result: "Result", folder: Path) -> "Result":
             warnings.append(finding)
     result = result.model_copy(update={"invalid": invalid, "warnings": warnings})
     return judged(result, folder, None if result.job_id else _cpus_of_machine(result))
+
+
+def _mean_pauses(result: "Result") -> dict[str, Pause]:
+    """Only the sum of each kind was stored, so it is spread over all the steps."""
+    steps = len(result.steps.warmup_time_s) + len(result.steps.time_s)
+    if not steps:
+        return {}
+    pauses = {}
+    for kind, seconds in result.left_out_s.items():
+        if kind != "checkpoint":
+            pauses[kind] = Pause(every_steps=steps, each_s=seconds)
+        elif result.checkpoint and (saves := result.checkpoint.count) > 1:
+            pauses[kind] = Pause(every_steps=steps / saves, each_s=seconds / saves)
+    return pauses
 
 
 def _upgrade_warning(warning: Finding) -> Finding:

@@ -157,7 +157,7 @@ def test_warnings_and_stragglers_are_passed_on(tmp_path):
     analysis = analyze(tmp_path)
     assert list(analysis.warnings.check) == ["drift", "straggler"]
     assert "rank 1 on n7" in analysis.caveats[-1]
-    assert analysis.headline.points[1].bottleneck == "straggler"
+    assert analysis.headline.points[1].metrics.straggler_share > 0
 
 
 def test_a_stored_finding_keeps_its_remedy_and_severity(tmp_path):
@@ -167,7 +167,8 @@ def test_a_stored_finding_keeps_its_remedy_and_severity(tmp_path):
     analysis = analyze(tmp_path)
     assert list(analysis.warnings.message) == ["drifts; drop REDACTED"]
     (finding,) = analysis.findings_of("drift")
-    assert (finding.remedy, finding.severity) == ("drop REDACTED.", "note")
+    assert finding.remedy == "drop REDACTED; see gpt2/weak-g1-c4-r1 (drift)."
+    assert finding.severity == "note"
     assert str(finding) in analysis.caveats
 
 

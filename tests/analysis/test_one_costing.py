@@ -94,8 +94,8 @@ def test_a_report_counts_a_measured_checkpoint(home):
     assert cost.checkpoint_hours >= (cost.jobs_per_run - 1) * 180 / 3600 > 0
     loads = (cost.jobs_per_run - 1) * 90
     assert cost.startup_hours * 3600 == pytest.approx(cost.jobs_per_run * 11.4 + loads)
-    assert "must cover checkpoints and evaluation" in plain.caveats[-1]
-    assert "must cover evaluation" in saving.caveats[-1]
+    assert "must cover checkpoints and validation" in plain.caveats[-1]
+    assert "must cover validation" in saving.caveats[-1]
 
 
 def test_a_run_that_would_never_end_has_no_budget(home, tmp_path):
@@ -132,9 +132,11 @@ def test_the_terminal_the_json_and_both_pdfs_have_the_same_findings(tmp_path):
     flags = (folder, "--tokens", "1B", "--gpus", 4)
     reported = [Finding(**f) for f in json.loads(invoke("analyze", *flags, "--json"))["findings"]]
     outputs = [letters(invoke(command, *flags)) for command in ("analyze", "report")]
-    outputs.append(letters_of_pdf(folder / "report.pdf"))
+    outputs.append(letters((folder / "report-files" / "notes.txt").read_text()))
+    printed = letters_of_pdf(folder / "report.pdf")
     for finding in reported:
         assert all(letters(str(finding)) in output for output in outputs), finding
+        assert letters(finding.message) in printed, finding
 
     path = proposal_of(tmp_path, {"from": "runs", "tokens": "1B", "gpus": 4})
     found = json.loads(invoke("request", path, "--json"))

@@ -3,7 +3,7 @@
 import csv
 import re
 import shutil
-from itertools import combinations, pairwise
+from itertools import combinations
 
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -73,16 +73,17 @@ def test_the_report_says_everything(campaign, pdf):
         f"Baseline: {about(analysis.headline.baseline.metrics.tokens_per_s)} tokens/s on 1 GPU",
         *("Weak scaling", "Cores per GPU", "Forecast and budget", "Method and provenance"),
         *("MFU", "21.00", "41.5", "456", "0.8125", "aten::addmm", "kWh", "step times drift"),
-        *("torch 2.13.0", "8164_2", "repeats: 2"),
-        *(
-            "weak-g16-c4-r2",
-            '#panic("x") $ *out of* step',
-            "failed (gpu-oom)",
-            "failed (preempted)",
-        ),
+        *("torch 2.13.0", '#panic("x") $ *out of* step', "among them all on 16 GPUs"),
         *("Scaling of training gpt2 on 1 to 8 GPUs", f"from “{NAME}”"),
     ):
         assert expected in words
+    folder = pdf.with_name("report-files")
+    jobs = (folder / "jobs.csv").read_text(encoding="utf-8-sig")
+    for expected in ("8164_2", "weak-g16-c4-r2", "failed (gpu-oom)", "failed (preempted)"):
+        assert expected in jobs and expected not in words
+    assert "repeats: 2" in (folder / "spec.yaml").read_text(encoding="utf-8")
+    script = (folder / "batch-scripts.txt").read_text()
+    assert "#SBATCH --nodes=2" in script and "HF_TOKEN" not in script
     assert "Strong scaling" not in words
     assert "hf_hush" not in words
     assert "#SBATCH" not in words and "*out of* memory" not in words
@@ -143,7 +144,8 @@ def test_figures_are_vectors_and_lie_beside_it_with_the_tables(pdf):
         kind: {p.stem for p in folder.glob(f"*.{kind}")} for kind in ("pdf", "png", "csv", "tex")
     }
     assert stems["pdf"] == stems["png"] and len(stems["pdf"]) == 4
-    assert stems["csv"] == stems["tex"] and len(stems["csv"]) == text_of(pdf).count("Table ")
+    numbered = [stem for stem in stems["csv"] if re.match(r"table-\d", stem)]
+    assert stems["csv"] == stems["tex"] and len(numbered) == text_of(pdf).count("Table ")
     with Image.open(folder / "figure-1-weak-scaling.png") as image:
         assert image.info["dpi"] == pytest.approx((300, 300), abs=0.01)
 
@@ -155,7 +157,7 @@ def test_exported_tables_keep_every_digit_and_names_stay_text(campaign, pdf):
 
     expected = analyze(campaign.folder).points
     assert [float(row["efficiency"]) for row in rows("*-scaling.csv")] == list(expected.efficiency)
-    assert rows("*-excluded.csv")[0]["source"].startswith(f"'{NAME}")
+    assert rows("jobs.csv")[0]["source"].startswith(f"'{NAME}")
     latex = as_latex(Table([text("a", "50%")], [Group("", [{"a": NAME}, {"a": "[1] {&}~^"}])]))
     assert latex.splitlines()[2:-2] == [
         r"50\% \\",
@@ -257,17 +259,14 @@ def test_campaigns_of_one_name_each_show_their_own_spec(tmp_path):
         campaign = simulated_campaign(tmp_path / str(seed), workload={"seed": seed})
         manifest = campaign.manifest.model_copy(update={"id": "gpt2"})  # As 0.1 wrote it.
         (campaign.folder / "campaign.json").write_text(manifest.model_dump_json())
-    blocks = scaling_document(analyze(tmp_path / "7", tmp_path / "8")).blocks
-    specs = {a["text"]: b["text"] for a, b in pairwise(blocks) if b["kind"] == "code"}
-    assert "seed: 7" in specs["Spec of gpt2, seed 7"]
-    assert "seed: 8" in specs["Spec of gpt2, seed 8"]
+    files = scaling_document(analyze(tmp_path / "7", tmp_path / "8")).files
+    assert "seed: 7" in files["spec-1.yaml"] and "seed: 8" in files["spec-2.yaml"]
 
 
 def test_a_grown_campaign_shows_its_whole_spec(tmp_path):
     first = simulated_campaign(tmp_path / "first", grid={"gpus": [1, 2]})
     assert first.add(empty_campaign(tmp_path / "later", grid={"gpus": [8]}).manifest)
-    blocks = scaling_document(analyze(first.folder)).blocks
-    assert "gpus: [1, 2, 8]" in next(b["text"] for b in blocks if b["kind"] == "code")
+    assert "gpus: [1, 2, 8]" in scaling_document(analyze(first.folder)).files["spec.yaml"]
 
 
 def test_an_unchanged_script_is_explained_in_words(tmp_path):
@@ -277,6 +276,6 @@ def test_an_unchanged_script_is_explained_in_words(tmp_path):
         fields["observed"] = {"taken_as": {"token": "an id, including any padding"}}
         finish(campaign, run, **fields)
     printed = text_of(report(analyze(campaign.folder)))
-    assert "wait for data not known: no DataLoader was seen" in printed
+    assert "Wait for data not known: no DataLoader was seen" in printed
     assert "data_wait_share" not in printed
     assert "including any padding" in printed and "they may include it" in printed

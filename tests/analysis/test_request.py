@@ -80,7 +80,7 @@ def test_three_experiments_add_up(home):
     failures = 5 / 1000 * 4 * hours["training"] / 24
     assert hours["lost"] == pytest.approx(failures * (1 + 1 / 6), rel=0.07)
     assert ablations["hours"]["training"] == pytest.approx(50e9 / 360_000 / 3600)
-    assert [debugging[key] for key in ("gpu_hours", "node_hours", "billed")] == [80, 40, 640]
+    assert [debugging[key] for key in ("gpu_hours", "node_hours", "billed")] == [80, 20, 640]
     total = 1.05 * sum(row["node_hours"] for row in found["experiments"])
     assert found["total"]["request"] == found["total"]["node_hours"] == pytest.approx(total)
     assert found["total"]["request_range"][0] < total < found["total"]["request_range"][1]
@@ -184,11 +184,14 @@ def test_rows_multiply_out_and_add_up_and_more_work_never_costs_less(home):
             for n in range(chance.randint(1, 6))
         ]
         proposal = costed(home, json.dumps(top | {"experiments": rows}))
-        found = proposal.to_dict()
+        found, machine = proposal.to_dict(), proposal.machine
         for row in found["experiments"]:
             hours = row["runs"] * sum(row["hours"].values())
             assert row["gpu_hours"] == pytest.approx(row["gpus"] * hours)
-            assert row["node_hours"] == pytest.approx(row["nodes"] * hours)
+            nodes = row["gpus"] / machine.gpus_per_node
+            if machine.bills_whole_nodes:
+                nodes = row["nodes"]
+            assert row["node_hours"] == pytest.approx(nodes * hours)
         for key in ("gpu_hours", "node_hours", "billed"):
             parts = [row[key] for row in (*found["experiments"], found["contingency"])]
             assert found["total"][key] == pytest.approx(sum(parts))
@@ -270,7 +273,8 @@ def test_the_pages_and_the_files_beside_them(home):
     assert max(map(len, shown[:-2])) <= 80 and shown[-1] == f"Request: {home / 'three.pdf'}"
     pages, folder = pages_of(home / "three.pdf"), home / "three-files"
     statement = re.search(r"We request [\d,]+ node-hours on Leonardo", pages[0])[0]
-    assert len(pages) <= 2 and "built-in" in pages[0] and "workload.script" in pages[0]
+    assert len(pages) <= 2 and "built-in" in pages[0] and "workload.script" not in pages[0]
+    assert "workload.script" in " ".join(shown)
     words = " ".join(pages)
     for expected in (
         *("50% of $x_1$ & #2", "InfiniBand", "gpt2", "fp16", "batch 64 per GPU"),

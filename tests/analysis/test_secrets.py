@@ -67,6 +67,5 @@ def test_no_output_holds_a_credential(tmp_path, monkeypatch):
         elif path.suffix != ".png":
             texts[str(path)] = path.read_text()
     assert [name for name, text in texts.items() if SECRET[:8] in "".join(text.split())] == []
-    assert (
-        "NCCL_DEBUG = INFO" in texts["report.pdf"] and "HF_TOKEN = REDACTED" in texts["report.pdf"]
-    )
+    notes = texts[str(out / "report-files" / "notes.txt")]
+    assert "NCCL_DEBUG = INFO" in notes and "HF_TOKEN = REDACTED" in notes

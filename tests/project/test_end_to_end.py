@@ -69,7 +69,7 @@ def test_the_report(campaign):
     hpcbench("report", campaign)
     text = " ".join(page.extract_text() for page in PdfReader(campaign / "report.pdf").pages)
     assert "CPU ranks" in text
-    assert "--gres=gpu:" in text
+    assert "--gres=gpu:" in (campaign / "report-files" / "batch-scripts.txt").read_text()
 
 
 @pytest.mark.parametrize("command", ["--help", "status", "analyze", "report"])

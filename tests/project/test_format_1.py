@@ -41,7 +41,8 @@ def test_its_figures_and_its_history_reach_the_report(campaign):
     assert len(analysis["excluded"]) == 1
     hpcbench("report", campaign, env=NO_SLURM)
     text = " ".join(page.extract_text() for page in PdfReader(campaign / "report.pdf").pages)
-    assert "failed (environment)" in text
+    assert "1 measurement is missing or excluded" in text
+    assert "failed (environment)" in (campaign / "report-files" / "jobs.csv").read_text()
 
 
 def test_its_jobs_can_be_tried_again(campaign, monkeypatch):

@@ -74,7 +74,8 @@ def test_the_failure_is_in_the_logs_and_the_report():
     assert "settings.sh: No such file" in first
     hpcbench.analysis.report("script")
     text = " ".join(page.extract_text() for page in PdfReader("script/report.pdf").pages)
-    assert "failed (environment)" in text
+    assert "Method and provenance" in text
+    assert "failed (environment)" in Path("script/report-files/jobs.csv").read_text()
 
 
 def test_a_key_counts_as_set_if_it_is_not_at_its_default():

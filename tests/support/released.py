@@ -6,6 +6,9 @@ import pytest
 
 CORRECTED: dict[str, str] = {
     r"/series/\d+/settings/slurm\.setup": "set-up lines may hold a credential, and are not shown",
+    r"/series/\d+/forecast/\d+/(low|high)": "the band was too narrow: it now allows for a cliff",
+    r"/series/\d+/budget/\d+/request_range/\d+": "a forecast size's range follows its band",
+    r"/series/\d+/budget/\d+/node_hours": "a part of a shared node counted as a whole one",
 }
 """The released results that were wrong: a pattern of their paths, and why they changed."""
 

@@ -107,6 +107,7 @@ def simulated(run, noise=1.0, steps=40):
         "forward_s": 0.31 * compute,
         "backward_s": 0.62 * compute + exchange,
         "optimizer_s": 0.07 * compute,
+        "comm_s": exchange if run.gpus > 1 else None,
         "comm_share": exchange / step if run.gpus > 1 else None,
         "flops_per_s": 9.7e10 * rate,
         "mfu": 9.7e10 * rate / run.gpus / 312e12,

@@ -5,7 +5,7 @@ import html
 import io
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import NullLocator
 
+from hpcbench.analysis.points import is_too_wide
 from hpcbench.analysis.series import Series
 from hpcbench.analysis.statistics import Interval
 from hpcbench.text import capital, short_number, whole
@@ -84,7 +85,7 @@ class Gallery(dict[str, Figure]):
         )
 
 
-def new_panels(columns: int, height: float = 2.4) -> tuple[Figure, list[Axes]]:
+def new_panels(columns: int, height: float = 2.0) -> tuple[Figure, list[Axes]]:
     figure = ReportFigure(figsize=(WIDTH, height), layout=ConstrainedLayoutEngine(wspace=0.06))
     return figure, [figure.add_subplot(1, columns, column + 1) for column in range(columns)]
 
@@ -99,9 +100,23 @@ def draw_line(
     colour = COLOURS[index]
     look: dict[str, Any] = {"marker": _MARKERS[index], "linestyle": _DASHES[index]}
     axes.plot(at, [value for value, _ in values], color=colour, label=label, zorder=3, **look)
-    if bars := [(x, y, y - ci[0], ci[1] - y) for x, (y, ci) in zip(at, values, strict=True) if ci]:
+    bars = []
+    for x, (y, ci) in zip(at, values, strict=True):
+        if is_too_wide(ci):
+            axes.plot([x], [y], color=colour, marker=_MARKERS[index], mfc="white", ms=5, zorder=4)
+        elif ci:
+            bars.append((x, y, y - ci[0], ci[1] - y))
+    if bars:
         x, y, *errors = np.array(bars).T
         axes.errorbar(x, y, np.abs(errors), fmt="none", color=colour, lw=0.7, capsize=2, mew=0.7)
+
+
+def extent(values: Iterable[tuple[float, Interval | None]]) -> list[float]:
+    """What an axis must hold of a line: its points, and the ends of the bars that are drawn."""
+    held = []
+    for value, bounds in values:
+        held += [value, *bounds] if bounds and not is_too_wide(bounds) else [value]
+    return held
 
 
 def log_axis(axes: Axes, values: Sequence[float], label: str, base: int = 10) -> None:

@@ -22,6 +22,7 @@ from hpcbench.analysis.reporting.figures.canvas import (
     WIDTH,
     ReportFigure,
     draw_line,
+    extent,
     log_axis,
     new_panels,
     shade_nodes,
@@ -32,8 +33,6 @@ from hpcbench.analysis.series import Family, Series
 from hpcbench.analysis.statistics import interval
 from hpcbench.text import capital, one_line, whole
 
-TALLEST_BAR = 1.5
-"""The efficiency at which an interval is cut off, so that it does not flatten the rest."""
 _PHASES: list[tuple[str, Callable[[RunMetrics], float | None] | None, str, str]] = [
     ("Data wait", lambda metrics: metrics.data_wait_s, "#D55E00", "////"),
     ("Forward", lambda metrics: metrics.forward_s, "#9AD0F0", ""),
@@ -49,7 +48,7 @@ def scaling(
     *,
     absolute: bool = False,
     marked: Sequence[tuple[int, float]] = (),
-    height: float = 2.4,
+    height: float = 2.0,
 ) -> Figure:
     """Speed-up, or with `absolute` the speed itself, and efficiency against the threshold.
 
@@ -80,8 +79,9 @@ def _draw_speeds(axes: Axes, lines: Mapping[Series, str], sizes: Sequence[int]) 
         at = [point.size for point in series.points]
         speeds = [describing.speed(speed_at(series, size), *lines)[0] for size in at]
         bars = [interval(v, point.cost) for v, point in zip(speeds, series.points, strict=True)]
-        draw_line(axes, index, at, list(zip(speeds, bars, strict=True)), label)
-        drawn += speeds
+        values = list(zip(speeds, bars, strict=True))
+        draw_line(axes, index, at, values, label)
+        drawn += extent(values)
         per_device = max(per_device, speeds[0] / at[0])
     if key != "time_s" and not next(iter(lines)).setup.work_grows:
         ideal = [per_device * size for size in sizes]
@@ -97,7 +97,7 @@ def _draw_speedups(axes: Axes, lines: Mapping[Series, str], sizes: Sequence[int]
     for index, start in enumerate(sorted({series.baseline.size for series in lines})):
         look: dict[str, Any] = {"color": GREY, "lw": 0.8, "label": "" if index else "Ideal"}
         axes.plot([start, sizes[-1]], [1, sizes[-1] / start], zorder=1, **look)
-    speedups = [point.speedup for series in lines for point in series.points]
+    speedups = extent((p.speedup, p.speedup_ci) for series in lines for p in series.points)
     log_axis(axes, [*speedups, sizes[-1] / sizes[0]], "Speed-up", base=2)
 
 
@@ -111,11 +111,9 @@ def _draw_efficiencies(
         if not by_nodes:
             judged = [Candidate(p, p.efficiency, p.efficiency_ci) for p in series.points]
         at = [each.point.size for each in judged]
-        draw_line(axes, index, at, [(each.efficiency, each.efficiency_ci) for each in judged])
-        for each in judged:
-            tops.append(each.efficiency)
-            if each.efficiency_ci:
-                tops.append(min(each.efficiency_ci[1], TALLEST_BAR))
+        values = [(each.efficiency, each.efficiency_ci) for each in judged]
+        draw_line(axes, index, at, values)
+        tops += extent(values)
     axes.axhline(1, color=GREY, linewidth=0.8, zorder=1)
     if marked:
         look: dict[str, Any] = {"marker": "o", "ms": 9, "mfc": "none", "color": "black", "mew": 0.8}
@@ -129,7 +127,7 @@ def _draw_efficiencies(
 
 def time_and_cost(series: Series, costs: Sequence[Cost]) -> Figure:
     """What each size saves in time and costs in allocation, measured and forecast."""
-    figure, panels = new_panels(2)
+    figure, panels = new_panels(2, 1.7)
     sizes = [cost.size for cost in costs]
     measured = [cost for cost in costs if not cost.forecast]
     ahead = [cost for cost in costs if cost.size >= measured[-1].size]
@@ -196,7 +194,7 @@ def breakdown(series: Series) -> Figure:
     """Each size's step in its phases, beside what communication costs and the MFU."""
     points = points_with_phases(series)
     shares = _shares(points) if len(points) > 1 else {}
-    figure, panels = new_panels(1 + len(shares), 2.2 if shares else 1.8)
+    figure, panels = new_panels(1 + len(shares), 1.85)
     _draw_phases(panels[0], points)
     for axes, (label, values) in zip(panels[1:], shares.items(), strict=True):
         draw_line(axes, 0, list(values), [(share, None) for share in values.values()])
