@@ -5,8 +5,8 @@
 On the test cluster, it benchmarks an unchanged script on 2 CPU ranks, with `measure.checkpoint`.
 After each epoch the script validates, logs and saves. The request states none of that, and uses
 what was measured. The same script then trains in a chain of jobs, and SLURM's accounting gives the
-time spent. Each job saves and stops before a limit of 80 s, which it keeps itself. The work is
-sleep, so that a busy machine moves only the start-up. Takes about 5 minutes.
+time spent. Each job saves and stops before a limit of 170 s, which it keeps itself. The work is
+sleep, so that a busy machine moves only the start-up. Takes about 7 minutes.
 """
 
 import shlex
@@ -21,7 +21,7 @@ from support.cluster import Cluster, wait_for
 from support.commands import hpcbench as command
 from support.commands import write_spec
 
-EPOCHS, EPOCH_STEPS, STEP_S, VALIDATION_S, LOGGING_S, LIMIT_S = 24, 16, 0.25, 2, 0.5, 80
+EPOCHS, EPOCH_STEPS, STEP_S, VALIDATION_S, LOGGING_S, LIMIT_S = 40, 16, 0.25, 2, 0.5, 170
 STEPS = EPOCHS * EPOCH_STEPS
 
 SCRIPT = f"""
@@ -104,7 +104,7 @@ def spend(cluster, folder):
     """The seconds of each job, by SLURM's accounting."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     line = f"DEADLINE=$(($(date +%s) + {LIMIT_S})) srun {shlex.join(torchrun)} train.py"
-    options = ["--parsable", "--time=2", "--cpus-per-task=2", f"--chdir={folder}"]
+    options = ["--parsable", "--time=4", "--cpus-per-task=2", f"--chdir={folder}"]
     jobs = []
     while not (folder / "finished").exists():
         job = cluster.run("sbatch", *options, "--wrap", line).strip()
