@@ -27,6 +27,7 @@ from hpcbench.cluster.kit.reachability import Probe
 from hpcbench.findings import Finding
 from hpcbench.launch import processes
 from hpcbench.launch.cores import add_warning, keep_to_cores
+from hpcbench.launch.early_stop import StopRequest
 from hpcbench.text import counted
 
 NODE_RANK = "\0node rank\0"
@@ -118,9 +119,13 @@ def _run_program(
         # Popen.wait with a timeout polls, which would take time from the ranks' cores.
         waiter = threading.Thread(target=program.wait, daemon=True)
         waiter.start()
-        while waiter.is_alive() and not must_stop():
+        request, is_measured = StopRequest(Path(launch["folder"])), False
+        while waiter.is_alive() and not must_stop() and not is_measured:
             waiter.join(_POLL_S)
+            is_measured = request.obey(mark)
         status = -signal.SIGHUP if program.returncode is None else program.returncode
+        if is_measured:
+            status = 0
         elapsed_s = round(time.monotonic() - started, 3)
         network = meter.read() if meter and status == 0 else None
         return {"status": processes.exit_status(status), "elapsed_s": elapsed_s, "network": network}

@@ -24,6 +24,7 @@ from hpcbench.launch.attempt import Ending, Launch, RunningAttempt
 from hpcbench.launch.command_line import command_line, entered_files, node_input
 from hpcbench.launch.job_script.watching import note_unguarded_process
 from hpcbench.launch.launchers import set_ups_python
+from hpcbench.launch.output_watch import OutputWatch
 from hpcbench.launch.processes import end_processes, exit_status
 from hpcbench.launch.rank_guards import OWN_RANKS
 from hpcbench.launch.results import rank_reports, recording
@@ -53,10 +54,11 @@ def run_program(attempt: RunningAttempt) -> Ending:
         return Ending(1, "lost", f"the campaign's copy of {script} is gone or damaged")
     started_as = _with_set_ups_python(attempt)
     protection.prepare(folder)
+    output = OutputWatch(attempt)
     try:
-        status, stopped = _run(attempt, started_as)
+        status, stopped = _run(attempt, output, started_as)
         if (folder / OWN_RANKS).exists() and not attempt.told_to_stop():
-            status, stopped = _run(attempt, _once_per_node(started_as, folder))
+            status, stopped = _run(attempt, output, _once_per_node(started_as, folder))
         refusal = protection.refusal(folder)
     finally:
         protection.clean_up(folder)
@@ -64,6 +66,8 @@ def run_program(attempt: RunningAttempt) -> Ending:
         return Ending(1, "protected-file", refusal)
     if (needed_edit := marks.refusal(folder)) and not (folder / RESULT).exists():
         return Ending(1, "edit", needed_edit)
+    if output.record(stopped):
+        status, stopped = 0, None
     exited_with_0 = status == 0 and not stopped
     if not (folder / RESULT).exists():
         reports = rank_reports.last_reports(folder, job.run.gpus, exited_with_0=exited_with_0)
@@ -115,7 +119,7 @@ def _once_per_node(job: Job, folder: Path) -> Job:
     return job.model_copy(update={"workload": workload})
 
 
-def _run(attempt: RunningAttempt, job: Job) -> tuple[int, StopReason | None]:
+def _run(attempt: RunningAttempt, output: OutputWatch, job: Job) -> tuple[int, StopReason | None]:
     """`job` is the attempt's, with what only its nodes could tell of how to start it."""
     folder, allocation, since = attempt.folder, attempt.allocation, attempt.since
     (folder / FACTS).mkdir(exist_ok=True)
@@ -146,7 +150,7 @@ def _run(attempt: RunningAttempt, job: Job) -> tuple[int, StopReason | None]:
             assert launcher.stdin
             with suppress(BrokenPipeError), launcher.stdin:
                 launcher.stdin.write(f"{node_input(job, launch)}\n".encode())
-            stopped = _watch(launcher, attempt)
+            stopped = _watch(launcher, attempt, output)
         finally:
             _stop(launcher)
             end_processes(mark)
@@ -156,7 +160,9 @@ def _run(attempt: RunningAttempt, job: Job) -> tuple[int, StopReason | None]:
     return exit_status(launcher.returncode), stopped
 
 
-def _watch(launcher: subprocess.Popen[bytes], attempt: RunningAttempt) -> StopReason | None:
+def _watch(
+    launcher: subprocess.Popen[bytes], attempt: RunningAttempt, output: OutputWatch
+) -> StopReason | None:
     """Wait for the attempt's end, or return the reason to end it."""
     job, folder, allocation = attempt.job, attempt.folder, attempt.allocation
     # SLURM itself ends a job that holds one attempt.
@@ -178,7 +184,7 @@ def _watch(launcher: subprocess.Popen[bytes], attempt: RunningAttempt) -> StopRe
             return reason
         if protection.refusal(folder):  # it may have ended only one of the program's processes
             return "protected-file"
-        if launcher.returncode is not None:
+        if launcher.returncode is not None or output.poll():
             return None
         if job.workload.sbatch:
             note_unguarded_process(folder)

@@ -71,7 +71,6 @@ FAILING = {
     "updates_that_cease": "no training step was seen: 2,048 backward passes",
     "inference": "no training step was seen: the script ended without",
     "epochs_without_loader": "set measure.steps",
-    "own_ranks": "starts its own ranks",
 }
 
 

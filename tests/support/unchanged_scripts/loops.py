@@ -277,7 +277,3 @@ def updates_that_cease():
     optimizer = adam(model)
     update(optimizer, model(ids()))
     updates_by_hand()
-
-
-def own_ranks():
-    torch.multiprocessing.spawn(print, nprocs=2)
