@@ -1,4 +1,4 @@
-"""Reading whatever a user points at: campaigns, folders of JSON logs, and tables."""
+"""Reading whatever a user points at: campaigns, folders of JSON logs, jobs' logs, and tables."""
 
 import os
 from collections import Counter
@@ -6,12 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hpcbench.analysis.measurements import Omission, ReadResults
+from hpcbench.analysis.measurements import Omission, ReadResults, Repeat
 from hpcbench.analysis.readers.campaign_folders import read_campaign
 from hpcbench.analysis.readers.json_logs import NotALogError, read_log
 from hpcbench.analysis.readers.json_runs import RunFile, read_runs
 from hpcbench.analysis.readers.read_options import AmbiguousError, Options
-from hpcbench.analysis.readers.scaling_tables import read_table
+from hpcbench.analysis.readers.text_logs import (
+    as_series,
+    figure_of,
+    read_table_or_hint,
+    read_text_log,
+)
 from hpcbench.errors import InputError
 from hpcbench.store.folder import MANIFEST, Campaign, is_campaign
 from hpcbench.text import counted, one_line
@@ -26,12 +31,13 @@ def read_all(paths: Sequence[tuple[Path, Options]]) -> ReadResults:
     """Read every path, each measurement once. Raises `InputError` if nothing is usable."""
     inputs, seen = ReadResults(), set()
     named: dict[Options, list[RunFile]] = {}
+    logs: list[Repeat] = []
     for path, options in paths:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
         if (key := (path.resolve(), options)) not in seen:
             seen.add(key)
-            found, others = _read_path(path, options)
+            found, others = _read_path(path, options, logs)
             if not path.is_dir():  # Files that are named one by one make one table.
                 named.setdefault(options, []).extend(others)
             elif not found.measurements:  # Beside results or logs, other JSON files are no runs.
@@ -39,6 +45,8 @@ def read_all(paths: Sequence[tuple[Path, Options]]) -> ReadResults:
             inputs.extend(found)
     for options, files in named.items():
         _add_runs(inputs, files, "Runs", options)
+    if logs:
+        inputs.measurements += as_series(logs, paths[0][1].scaling)
     if not inputs.measurements:
         raise InputError(_nothing_usable([path for path, _ in paths], inputs))
     return _without_copies(inputs)
@@ -55,8 +63,13 @@ def _add_runs(inputs: ReadResults, files: list[RunFile], name: str, options: Opt
     inputs.extend(runs)
 
 
-def _read_path(path: Path, options: Options) -> tuple[ReadResults, list[RunFile]]:
-    """What the path holds, and the JSON files in it that are of no known kind."""
+def _read_path(
+    path: Path, options: Options, logs: list[Repeat]
+) -> tuple[ReadResults, list[RunFile]]:
+    """What the path holds, and the JSON files in it that are of no known kind.
+
+    A job's log goes to `logs`, since its series depends on the others.
+    """
     if path.name == MANIFEST:
         path = path.parent
     inputs, others = ReadResults(), []
@@ -77,8 +90,10 @@ def _read_path(path: Path, options: Options) -> tuple[ReadResults, list[RunFile]
                 log = read_log(found, name, source, options)
                 if options.scaling in (None, log.setup.scaling):
                     inputs.measurements.append(log)
+            elif output := figure_of(found, options):
+                logs.append(read_text_log(found, output, source, options))
             else:
-                inputs.extend(read_table(found, options))
+                inputs.extend(read_table_or_hint(found, options))
         except AmbiguousError:
             raise
         except InputError as error:
@@ -94,7 +109,7 @@ def _read_path(path: Path, options: Options) -> tuple[ReadResults, list[RunFile]
 
 def _own_name(path: Path) -> tuple[str, ...]:
     """A log is named with its folder, since logs often share a file name."""
-    return path.parts[-2:] if path.suffix == ".json" else (path.name,)
+    return path.parts[-2:] if path.suffix in (".json", ".log") else (path.name,)
 
 
 def _search(folder: Path) -> Iterator[Path]:
@@ -144,7 +159,8 @@ def _without_copies(inputs: ReadResults) -> ReadResults:
 def _nothing_usable(paths: Sequence[Path], inputs: ReadResults) -> str:
     where = ", ".join(map(str, paths))
     if not inputs.excluded:
-        return f"{where}: no results found; give a campaign folder, JSON logs or a table"
+        wanted = "a campaign folder, JSON logs or a table, or name each job's log"
+        return f"{where}: no results found; give {wanted}"
     if len(paths) == len(inputs.excluded) == 1 and inputs.excluded[0].source.endswith(
         paths[0].name
     ):

@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 from hpcbench.cli.options import Json
 from hpcbench.cli.output import print_json, say
 from hpcbench.errors import HpcbenchError, InputError
-from hpcbench.text import counted
+from hpcbench.text import counted, listing
 
 if TYPE_CHECKING:
     from hpcbench.analysis import Analysis, Comparison
@@ -48,13 +48,28 @@ Scaling = Annotated[
         case_sensitive=False,
     ),
 ]
-Devices = Annotated[str | None, _option("N[,N...]", "Devices behind Trainer's results, per PATH.")]
+Devices = Annotated[str | None, _option("N[,N...]", "Devices behind each PATH that does not say.")]
 Decimal = Annotated[
     Literal["point", "comma"] | None,
     _option("point|comma", "A table's decimal mark.", case_sensitive=False),
 ]
 Column = Annotated[str | None, _option("HEADING|N", "A table's column of times or rates.")]
 SizeColumn = Annotated[str | None, _option("HEADING|N", "A table's column of sizes.")]
+Preset = Annotated[
+    str | None, _option("NAME", "Read jobs' logs as megatron, nanogpt, torchtitan or tqdm.")
+]
+Pattern = Annotated[
+    str | None, _option("REGEX", "Read jobs' logs by this; its group is the figure.")
+]
+Kind = Annotated[
+    Literal["time", "throughput"] | None,
+    _option(
+        "time|throughput", "What --pattern finds, if the line does not say.", case_sensitive=False
+    ),
+]
+OutputKeys = Annotated[
+    list[str] | None, _option("KEY=VALUE", "For jobs' logs, a key of workload.output.", "--set")
+]
 Output = Annotated[Path | None, _option("FILE", "The PDF to write.", "--output", "-o")]
 Paper = Annotated[
     Literal["a4", "letter"], _option("a4|letter", "The paper. Default: a4.", case_sensitive=False)
@@ -64,7 +79,9 @@ Paper = Annotated[
 def _analysis(
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="PATH...", help="Campaigns, JSON logs or folders of them, tables."),
+        typer.Argument(
+            metavar="PATH...", help="Campaigns, jobs' logs, tables, JSON logs or folders of them."
+        ),
     ],
     scaling: Scaling = None,
     threshold: Annotated[
@@ -90,6 +107,10 @@ def _analysis(
     decimal: Decimal = None,
     column: Column = None,
     size_column: SizeColumn = None,
+    preset: Preset = None,
+    pattern: Pattern = None,
+    kind: Kind = None,
+    output_keys: OutputKeys = None,
 ) -> "Analysis":
     """The arguments that `analyze` and `report` share, and the analysis that they ask for."""
     from hpcbench.analysis import Budget, analyze
@@ -112,7 +133,31 @@ def _analysis(
         column=column,
         size_column=size_column,
         forecast=_counts("--forecast", forecast),
+        output=_output_keys(output_keys, preset=preset, pattern=pattern, kind=kind),
     )
+
+
+def _output_keys(settings: list[str] | None, **flags: str | None) -> dict[str, Any]:
+    """The keys of `workload.output` by which to read logs."""
+    keys: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
+    for setting in settings or ():
+        key, equals, value = setting.partition("=")
+        name = key.strip().removeprefix("workload.").removeprefix("output.")
+        if not equals or "." in name:
+            raise InputError(f"--set {setting}: write it like workload.output.skip=10")
+        keys[name] = value
+    return keys
+
+
+def _is_preset(output: str, is_required: bool) -> bool:
+    from hpcbench.analysis.readers.text_logs import PRESETS
+
+    if is_required and output.lower() not in PRESETS:
+        raise InputError(
+            f"--output: {output} is none of {listing(PRESETS)}; for another log give --pattern, "
+            "and for a PDF use `hpcbench report`"
+        )
+    return output.lower() in PRESETS
 
 
 def _analysis_command(command: Callable[..., None]) -> None:
@@ -122,6 +167,11 @@ def _analysis_command(command: Callable[..., None]) -> None:
 
     def run(**flags: Any) -> None:
         own_flags = {each.name: flags.pop(each.name) for each in own}
+        # `--output megatron` means the same to `report` as to `analyze`, and is no PDF's name.
+        if own_flags["output"] and _is_preset(
+            str(own_flags["output"]), command.__name__ == "analyze"
+        ):
+            flags["preset"], own_flags["output"] = str(own_flags["output"]), None
         command(_analysis(**flags), **own_flags)
 
     vars(run)["__signature__"] = inspect.Signature([paths, *own, *shared])
@@ -129,7 +179,11 @@ def _analysis_command(command: Callable[..., None]) -> None:
 
 
 @_analysis_command
-def analyze(analysis: "Analysis", as_json: Json = False) -> None:
+def analyze(
+    analysis: "Analysis",
+    as_json: Json = False,
+    output: Annotated[str | None, _option("PRESET", "The same as --preset.")] = None,
+) -> None:
     """Show speed-up, efficiency and the size to use."""
     from hpcbench.cli.analysis_output import show_advice, show_tables
 
@@ -179,6 +233,10 @@ def compare(
     decimal: Decimal = None,
     column: Column = None,
     size_column: SizeColumn = None,
+    preset: Preset = None,
+    pattern: Pattern = None,
+    kind: Kind = None,
+    output_keys: OutputKeys = None,
 ) -> None:
     """Compare two campaigns, or two series of one, point by point."""
     from hpcbench import analysis
@@ -188,6 +246,7 @@ def compare(
     if len(counts) > 2:
         raise InputError("--devices: give one number, or one for A and one for B")
     columns: dict[str, Any] = {"column": column, "size_column": size_column}
+    columns["output"] = _output_keys(output_keys, preset=preset, pattern=pattern, kind=kind)
     first, *second = (
         analysis.analyze(path, scaling=scaling, devices=count, decimal=decimal, **columns)
         for path, count in ((a, counts[0]), (b, counts[-1]))
