@@ -36,6 +36,8 @@ def rebind(replacements: dict[int, Any], modules: Iterable[str]) -> None:
         owners: list[Any] = [module]
         if module_name.partition(".")[0] in _BINDS_IN_CLASSES:
             owners += [value for value in vars(module).values() if isinstance(value, type)]
+        elif replacements.keys().isdisjoint(map(id, getattr(module, "__dict__", {}).values())):
+            continue  # Thousands of modules may be loaded, and nearly all have no such name.
         for owner in owners:
             for name, value in list(getattr(owner, "__dict__", {}).items()):
                 function = value.__func__ if type(value) is staticmethod else value
