@@ -88,6 +88,10 @@ def program_findings(jobs: Sequence[Job]) -> list[Finding]:
             remedy = "define it under workload.vars, or use a placeholder such as {micro_batch}"
             findings.append(Finding("unknown-placeholder", message, remedy))
     workload = jobs[0].workload
+    if workload.sbatch:
+        script = JobScript.read(Path(workload.sbatch), Path(jobs[0].workdir), workload.args)
+        for path in [path for path in script.program_files() if path.suffix == ".py"][-1:]:
+            workload = workload.model_copy(update={"script": str(path.absolute())})
     trainer = Path(workload.script).name if workload.script else workload.module
     if trainer and workload.requires_steps and _cannot_reach_torch(workload, Path(jobs[0].workdir)):
         message = f"{trainer} imports nothing that uses PyTorch, so no step would be seen"

@@ -94,6 +94,11 @@ def test_a_refusal_names_the_line_and_the_edit(header, body, said):
         hpcbench.plan(write(header, body))
 
 
+def test_a_training_without_torch_is_warned_of():
+    Path("train.py").write_text("import jax\n")
+    assert "no-torch" in [finding.check for finding in hpcbench.plan(write("-N1")).findings]
+
+
 def test_plan_says_what_it_changes():
     write("-N2 --gres=gpu:4 --requeue", "srun torchrun --nnodes 2 train.py $1 > a.log")
     shown = " ".join(commands.hpcbench("plan", "job.sbatch", "--nodes", "1,2").stdout.split())

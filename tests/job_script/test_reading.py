@@ -100,6 +100,7 @@ def test_a_resized_script_is_still_valid_shell(name):
         ("srun python a.py\nsrun python b.py", ["srun python a.py", "srun python b.py"]),
         ("srun python train.py\n# hpcbench: train\n./odd\n", ["./odd"]),
         ("if a; then srun python x.py; else python x.py; fi", ["srun python x.py", "python x.py"]),
+        ("my-banner\nsrun torchrun gpu_test.py", ["srun torchrun gpu_test.py"]),
         ("unused() { python train.py; }\npython main.py", ["python main.py"]),
     ],
 )
@@ -197,6 +198,12 @@ def test_lines_between_a_training_in_the_background_and_wait_count(users_files):
 def test_a_first_call_of_the_program_may_only_prepare():
     training = script_of("python train.py --prepare\nsrun python train.py").training
     assert [step.written for step in training.certain] == ["srun python train.py"]
+
+
+def test_a_full_path_does_not_pass_the_stand_in():
+    assert "\nsbatch next\n" in script_of("/usr/bin/sbatch next\npython a.py").at_size(
+        OWN, OWN, ":"
+    )
 
 
 def test_each_run_has_its_own_host_file():

@@ -140,6 +140,16 @@ def test_strong_scaling_is_told_by_the_batch_that_ran(cluster):
     assert "batch.per_device" not in dict(series.setup.identity)
 
 
+def test_check_runs_in_the_scripts_environment(cluster):
+    run_script(TASK_PER_GPU, "source env/bin/activate\ntouch ran\nsrun python main.py")
+    python = Path("env/bin/python")
+    python.write_text(python.read_text().replace("exec", "touch chosen; exec"))
+    checkup = hpcbench.check(hpcbench.load_spec("job.sbatch", ["workload.device=cpu"]), nodes=1)
+    assert len(checkup.ranks) == 1
+    assert Path("chosen").exists()
+    assert not Path("ran").exists()
+
+
 SEES = """
 import json, os, sys
 names = ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_CPUS_PER_TASK", "RANK", "IN_ENV")

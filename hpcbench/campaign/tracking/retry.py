@@ -51,6 +51,8 @@ def remedy(job: Job, verdict: Verdict, limits: Limits, gpu_hours: float) -> Reme
 def smaller_batch(job: Job) -> str:
     """The flags for a smaller micro-batch with the same global batch."""
     run = job.run
+    if job.workload.sbatch and not job.states_batch:
+        return "the job script's own batch does not fit at this size; lower it, or use larger sizes"
     if run.micro_batch == 1:
         return (
             "even one sample does not fit; try --set workload.activation_checkpointing=true, "

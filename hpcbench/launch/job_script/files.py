@@ -10,16 +10,12 @@ from pathlib import Path
 from hpcbench.probe.job_script.launchers import PLACE_VARIABLE
 from hpcbench.probe.job_script.marks import FOLDER, MARKS
 from hpcbench.probe.settings import SETTINGS_VARIABLE
-from hpcbench.spec.job_script.script import JobScript
+from hpcbench.spec.job_script.script import STOOD_IN_FOR, JobScript
 from hpcbench.store.job import Job
 
 VARIABLES = "site/variables"
 
 _HERE = Path(__file__).parent
-_STOOD_IN_FOR = (
-    *("srun", "scontrol", "sbatch", "salloc", "scancel", "scrontab"),
-    *("mail", "mailx", "sendmail", "mutt"),
-)
 _OF_HPCBENCHS_JOB = ("SLURM_ARRAY_", "SUBMITIT_", "SLURM_OPEN_MODE", "SLURM_BITSTR_LEN")
 _CLEANS_ENV = re.compile(r"--(cleanenv|containall|compat)\b|(apptainer|singularity) .* -[eC] ")
 # A training in a pipeline or in the background ends the script by a signal, and leaves its status.
@@ -44,7 +40,7 @@ def write_files(
 
     for name in ("commands.sh", "task-prolog.sh"):
         shutil.copyfile(_HERE / name, folder / name).chmod(0o700)
-    for name in _STOOD_IN_FOR:
+    for name in STOOD_IN_FOR:
         (folder / "bin" / name).symlink_to("../commands.sh")
 
     shutil.copyfile(_HERE / "arrival.py", folder / "site/sitecustomize.py")

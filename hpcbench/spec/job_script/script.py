@@ -15,6 +15,11 @@ from hpcbench.spec.job_script.steps import MAX_BYTES, SHELLS, Step, base_name, s
 from hpcbench.spec.job_script.training import PYTHON, Training, find_training, program_names
 from hpcbench.spec.request import Size
 
+STOOD_IN_FOR = (
+    *("srun", "scontrol", "sbatch", "salloc", "scancel", "scrontab"),
+    *("mail", "mailx", "sendmail", "mutt"),
+)
+"""The commands in whose place a run has `launch/job_script/commands.sh`."""
 _SUFFIXES = (".sbatch", ".slurm", ".sh", ".bash", ".job", ".sl", ".batch")
 
 
@@ -94,6 +99,11 @@ class JobScript:
         command, edits = step.command, []
         if step.name == "trap":
             edits.append(Edit(command.start, command.start, ": "))
+        if step.name in STOOD_IN_FOR and step.name != "srun":
+            # By its full path, it would pass the stand-in on the PATH.
+            for word in command.words[:1]:
+                if base_name(word.text) == step.name:
+                    edits.append(Edit(word.start, word.end, step.name))
         for found in re.finditer(r"(?<![A-Za-z0-9])PYTHONPATH=(?=[^\s;])", step.written):
             position = command.start + found.end()
             if step.name not in ("echo", "printf"):

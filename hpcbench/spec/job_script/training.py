@@ -29,7 +29,7 @@ _NEVER_TRAINS = re.compile(
     r"mkdir|touch|chmod|cp|mv|rm|ln|rsync|scp|tar|unzip|gzip|zip|find|du|df|free|ulimit|umask|git|"
     r"pip3?|curl|wget|aws|gsutil|rclone|mailx?|sendmail|sbatch|scontrol|squeue|sacct|sinfo|seff|"
     r"scancel|nvidia-smi|rocm-smi|dcgmi|wandb|huggingface-cli|hf|deactivate|source|\.|break|"
-    r"continue|truncate|sync|lscpu|nproc|make|tensorboard"
+    r"continue|clear|truncate|sync|lscpu|nproc|make|tensorboard"
 )
 _TRAINS = re.compile(r"train|fine.?tun|(?<![a-z])(fit|sft|dpo|grpo)(?![a-z])")
 _HELPS = re.compile(
@@ -77,7 +77,8 @@ def find_training(steps: Sequence[Step], text: str = "") -> Training:
         others = [step for step in steps if _may_be_a_program(step) and step not in known]
         others = [step for step in others if not _is_helper(step)]
         launched = [step for step in others if _is_launched(step)]
-        programs = launched[-1:] or programs or others[-1:] or known
+        distributed = [step for step in known if _has_rank_launcher(step)]
+        programs = launched[-1:] or programs or distributed or others[-1:] or known
     possible = [step for step in programs if _is_named_so(step) or _is_launched(step)] or programs
     # Another branch may start the same program in another way.
     names = _programs(possible)
