@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from hpcbench.atomic_files import write_once
 from hpcbench.launch.job_script.files import VARIABLES
 from hpcbench.probe.job_script.marks import FOLDER, MARKS, REFUSAL
 from hpcbench.probe.settings import PROGRESS
@@ -18,16 +19,23 @@ def note_unguarded_process(attempt: Path) -> None:
         return
     for process in _job_processes():
         with suppress(OSError, psutil.Error):
-            # Asked again, since a process that is ending has closed its files.
-            if _has_torch(process) and not _has_probe(process) and _has_torch(process):
+            if _is_unguarded(process):
                 message = (
                     "the script's Python started without hpcbench's probe, so it was ended before "
                     "it could change any file. Put `env PYTHONPATH=$PYTHONPATH` directly before "
                     "it, without -I, -E or -S; in a container, also mount $_HPCBENCH_MOUNTS. It "
                     "must be Python 3.9 or later"
                 )
-                (attempt / FOLDER / MARKS / REFUSAL).write_text(message, encoding="utf-8")
+                write_once(attempt / FOLDER / MARKS / REFUSAL, message, sync=False)
                 return
+
+
+def _is_unguarded(process: psutil.Process) -> bool:
+    if not _has_torch(process) or _has_probe(process):
+        return False
+    # A process closes its files as it ends, and so does a fork that is about to start a program.
+    is_fork = process.cmdline() == psutil.Process(process.ppid()).cmdline()
+    return not is_fork and _has_torch(process)
 
 
 def _has_torch(process: psutil.Process) -> bool:
