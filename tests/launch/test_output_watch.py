@@ -2,16 +2,29 @@
 
 import math
 import random
+import sys
 from pathlib import Path
+
+import pytest
 
 from hpcbench.launch.output_watch import judge
 from hpcbench.launch.results.printed_figures import read_figures
 from hpcbench.slurm.planning import make_jobs
 from hpcbench.spec import Spec
 from hpcbench.spec.grid import expand
+from hpcbench.store.result import read_result
+from support.campaigns import Bench
 
 LAST = {"pattern": r"took ([\d.]+)", "kind": "time"}
 TIME = LAST | {"use": "median"}
+ENDLESS = """
+import itertools, os, signal, time
+signal.signal(signal.SIGTERM, lambda *_: open("saved", "w").close())
+for step in itertools.count():
+    time.sleep(0.01)
+    if (os.environ.get("NODE") or os.environ["SLURM_PROCID"]) == os.environ["PRINTS"]:
+        print(f"step {step} took {0.25 if step else 30}")
+"""
 
 
 def ended(lines, output=TIME, match_s=1.0, left_s=math.inf, device="cpu", **measure):
@@ -71,3 +84,62 @@ def test_a_bar_that_may_only_prepare_the_data_is_not_known_to_train():
     for text, is_training in [(bar, False), (f"{bar}\n{{'loss': 2.1}}\n", True)]:
         Path("log").write_text(text)
         assert read_figures(Path("log"), output).is_training == is_training
+
+
+def endless(prints, **sections):
+    """A shell that would go on after the program, which has no torch and saves on SIGTERM."""
+    Path("endless.py").write_text(ENDLESS)
+    line = f"trap : TERM; NODE={{node_rank}} PRINTS={prints} {sys.executable} -S endless.py; >next"
+    workload = {"command": ["bash", "-c", line], "output": TIME, "device": "cpu"}
+    return Bench(workload=workload, **sections)
+
+
+def check_stopped(bench):
+    bench.has_one_result_per_run()
+    result = read_result(next(bench.folder.glob("runs/*/attempt-1/result.json")))
+    assert (result.metrics.step_time_s, result.steps.stopped_by) == (0.25, "target-error")
+    assert not Path("saved").exists()
+    assert not Path("next").exists()
+    assert bench.processes() == []
+    return result
+
+
+@pytest.mark.slow
+def test_an_endless_program_is_stopped_and_runs_nothing_more():
+    bench = endless(0)
+    bench.submit(local=True)
+    check_stopped(bench)
+
+
+def test_on_two_nodes_of_which_the_last_prints(cluster):
+    bench = endless(1, grid={"gpus": 4})
+    bench.submit()
+    assert check_stopped(bench).observed.network.reason != "no node reported its traffic"
+
+
+@pytest.mark.slow
+def test_a_real_progress_bar_is_stopped():
+    code = (
+        "import time, tqdm\n"
+        "for _ in tqdm.trange(10**6, desc='train', mininterval=0): time.sleep(0.01)"
+    )
+    workload = {"command": [sys.executable, "-c", code], "output": "tqdm", "device": "cpu"}
+    bench = Bench(workload=workload, measure={"steps": 20})
+    bench.submit(local=True)
+    bench.has_one_result_per_run()
+    result = read_result(next(bench.folder.glob("runs/*/attempt-1/result.json")))
+    assert result.steps.stopped_by == "steps"
+    assert result.metrics.step_time_s >= 0.01
+
+
+def test_a_job_script_that_starts_its_ranks_with_srun(cluster):
+    Path("endless.py").write_text(ENDLESS)
+    Path("job.sbatch").write_text(
+        "#!/bin/bash\n#SBATCH --ntasks-per-node=2 --gres=gpu:2 --cpus-per-task=1 --time=10\n"
+        f"export PRINTS=0\nsrun {sys.executable} endless.py\ntouch next\n"
+    )
+    bench = Bench(
+        workload={"sbatch": "job.sbatch", "output": TIME, "device": "cpu"}, grid={"gpus": 4}
+    )
+    bench.submit()
+    check_stopped(bench)
