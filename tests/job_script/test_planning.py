@@ -84,6 +84,7 @@ def test_a_request_at_its_own_size_is_the_scripts(gpus, task_per_gpu, cpus_per_t
         ("-N2", "torchrun train.py", r"one node only.*put `srun --ntasks-per-node=1` before it"),
         ("-N2", "srun python -I train.py", r"job.sbatch:3: .*remove the -I"),
         ("-N2", "srun env -i python train.py", r"remove the -i"),
+        ("-N2", "srun sh -c 'python train.py; rm a'", r"`rm a` would run after.*use bash"),
         ("-N2", "echo done", r"seems to train; put the line `# hpcbench: train`"),
         ("-Ntwo", "srun python train.py", r"job.sbatch:2: --nodes: takes a number"),
         ("--container-image=a", "srun python train.py", r"job.sbatch:2: .*srun line"),

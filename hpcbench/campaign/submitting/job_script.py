@@ -15,7 +15,13 @@ from hpcbench.spec.job_script.hazards import hazards, host_file_edits, log_edits
 from hpcbench.spec.job_script.script import JobScript
 from hpcbench.spec.job_script.shell import line_number
 from hpcbench.spec.job_script.steps import Step, base_name
-from hpcbench.spec.job_script.training import MARKER, PYTHON, Training, until_training_ends
+from hpcbench.spec.job_script.training import (
+    MARKER,
+    PYTHON,
+    Training,
+    find_training,
+    until_training_ends,
+)
 from hpcbench.spec.workload import Workload
 from hpcbench.store import program
 from hpcbench.store.job import Job
@@ -23,6 +29,7 @@ from hpcbench.text import listing
 
 _KEY = "workload.sbatch"
 _SETS_UP = ("module", "ml", "spack", "source", ".", "conda", "mamba", "micromamba", "eval")
+_ONLY_REPORTS = ("", "echo", "printf", "date", "exit", "wait", "[", "[[", "test")
 _MOST_NAMED = 10
 
 
@@ -85,6 +92,7 @@ def check_job_script(job: Job, *, local: bool) -> None:
         )
     for step in script.training.possible:
         _check_probe_arrives(step)
+        _check_ends_with_training(step)
     _check_size(job, script)
 
 
@@ -99,6 +107,21 @@ def _check_size(job: Job, script: JobScript) -> None:
             f"{job.run.nodes}; put `srun{' --ntasks-per-node=1' * training.starts_its_ranks}` "
             "before it, or measure within a node with --gpus",
         )
+
+
+def _check_ends_with_training(step: Step) -> None:
+    """Of the shells that the script starts, only bash can be ended after a training in it."""
+    training = find_training(step.inner)
+    running = until_training_ends(step.inner, training)
+    later = [each for each in step.inner if each not in running and each.name not in _ONLY_REPORTS]
+    if later and step.shell not in (None, "bash"):
+        raise SettingError(
+            _KEY,
+            f"{later[0].place}: `{later[0].shown}` would run after the training, since it is in "
+            f"{step.shell}; use bash there instead",
+        )
+    for inner in training.possible:
+        _check_ends_with_training(inner)
 
 
 def _check_probe_arrives(training: Step) -> None:

@@ -56,6 +56,8 @@ class Step:
     written: str
     inner: list["Step"] = field(default_factory=list)
     """The commands of the shell script or string that it runs."""
+    shell: str | None = None
+    """The shell that it starts for those, if it names one."""
 
     @property
     def name(self) -> str:
@@ -222,6 +224,7 @@ class _Walk:
                 if word.endswith((".sh", ".bash")):
                     return walk._file(step, [word], depth)
                 continue
+            step.shell = base_name(word)
             for option, string in pairwise(rest):
                 if re.fullmatch(r"-[a-z]*c[a-z]*", option):
                     return walk.script(string, "", depth, step.place)
@@ -238,5 +241,9 @@ class _Walk:
             is_set_up = re.search(r"/(etc|init)/|/activate$|/\.\w*(rc|profile)$", str(path))
             with suppress(InputError, OSError, ValueError):
                 if not is_set_up and path.is_file():
-                    return self.script(read_text(path, MAX_BYTES), name, depth)
+                    text = read_text(path, MAX_BYTES)
+                    shebang = re.match(r"#!.*\b(\w*sh)\b", text)
+                    if shebang and step.name not in ("source", "."):
+                        step.shell = step.shell or shebang[1]
+                    return self.script(text, name, depth)
         return []
