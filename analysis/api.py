@@ -15,6 +15,7 @@ from hpcbench.analysis.forecasting.next_runs import next_runs
 from hpcbench.analysis.forecasting.speed import speed_at
 from hpcbench.analysis.formatting import plain_cells
 from hpcbench.analysis.layouts import fastest_layouts
+from hpcbench.analysis.loss.remedies import remedies
 from hpcbench.analysis.measurements import Repeat
 from hpcbench.analysis.readers import read_all
 from hpcbench.analysis.readers.read_options import Options, output_keys
@@ -108,6 +109,7 @@ class Analysis(Study):
             "limited_by": series.choice.limit,
             "recommended_cpus_per_gpu": family.lead.setup.cpus_per_gpu,
             "points": [point.to_dict() for point in series.points],
+            "remedies": [asdict(remedy) for remedy in remedies(series)],
             "forecast": [asdict(ahead) for ahead in series.forecast],
             "budget": self._budget(series),
         }

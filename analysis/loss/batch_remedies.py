@@ -72,7 +72,9 @@ def _more_accumulation(case: Case, cause: str, factor: int) -> Remedy:
     if case.series.setup.is_program and case.degree("pp") == 1:
         message += ", with gradient sync only after the last"
     message += f". The global batch grows {factor}-fold."
-    return case.remedy(cause, _proportional(case, factor), message, command)
+    return case.remedy(
+        "more gradient accumulation", cause, _proportional(case, factor), message, command
+    )
 
 
 def _larger_micro_batch(case: Case, cause: str, factor: int) -> Remedy | None:
@@ -93,7 +95,7 @@ def _larger_micro_batch(case: Case, cause: str, factor: int) -> Remedy | None:
     elif case.series.setup.is_program:
         message += " in the program"
     message += f"{'' if fits else ', if memory allows'}. {effect}"
-    return case.remedy(cause, _proportional(case, factor), message, command)
+    return case.remedy("a larger micro-batch", cause, _proportional(case, factor), message, command)
 
 
 def _proportional(case: Case, factor: int) -> Callable[[Repeat, Step], float]:
@@ -144,7 +146,7 @@ def _larger_global_batch(case: Case, cause: str, factor: int) -> Remedy | None:
     elif case.series.setup.is_program:
         message += ", in the program"
     message += ", if convergence allows." if fits else ", if memory and convergence allow."
-    return case.remedy(cause, step_s, message, command)
+    return case.remedy("a larger global batch", cause, step_s, message, command)
 
 
 def _split(repeat: Repeat, factor: int, most: float) -> tuple[float, int]:

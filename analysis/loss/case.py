@@ -19,6 +19,8 @@ WhatIf = Callable[[Repeat, Step], float]
 class Remedy:
     """A change, and what to expect of it at one size."""
 
+    name: str
+    """The kind of change, as a noun phrase for a reviewer."""
     cause: str
     size: int
     efficiency_after: float
@@ -63,6 +65,7 @@ class Case:
 
     def remedy(
         self,
+        name: str,
         cause: str,
         what_if: WhatIf,
         message: str,
@@ -73,7 +76,9 @@ class Case:
         speedup = _speedup(self.point.measurements, what_if)
         baseline_speedup = _speedup(self.series.baseline.measurements, what_if)
         efficiency = self.point.efficiency * speedup / baseline_speedup
-        return Remedy(cause, self.point.size, efficiency, speedup, is_upper_bound, message, command)
+        return Remedy(
+            name, cause, self.point.size, efficiency, speedup, is_upper_bound, message, command
+        )
 
 
 def steps_of(point: Point) -> list[Step]:

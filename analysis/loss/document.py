@@ -1,4 +1,4 @@
-"""The report's section on why scaling is lost: a stacked figure, its numbers and the remedies."""
+"""Why scaling is lost, for a report: a stacked figure, its numbers and the remedies."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from hpcbench.analysis.formatting import factor
 from hpcbench.analysis.loss.remedies import remedies
 from hpcbench.analysis.loss.step import CAUSES
 from hpcbench.analysis.points import Point
@@ -35,40 +36,24 @@ def add_loss(document: ReportDocument, series: Series) -> None:
     points = [point for point in series.points if point.loss.known]
     if len(points) < 2:
         return
-    document.section("Why scaling is lost")
     whose = describing.of_series(series.short_label)
-    caption = f"From the ideal throughput down to the measured one, by cause{whose}."
+    caption = f"Why scaling is lost: from the ideal throughput down to the measured one{whose}."
     if any(share < -_VISIBLE for point in points for share in point.loss.known.values()):
         caption += " A bar passes the ideal by as much as the baseline loses to other causes."
-    document.figure("loss", stacked_figure(series, points), caption)
-
-    caption = "Shares of the ideal throughput. Each row adds up to 100%."
-    if any(any(point.loss.intervals.values()) for point in points):
-        caption += " ± gives the 95% interval."
     if reason := next(filter(None, (point.loss.why_incomplete for point in points)), None):
-        caption += f" Other includes the causes without a figure: {reason}."
-    document.table("loss", loss_table(series), caption)
-
+        caption += f" Other includes the causes that are not drawn: {reason}."
+    document.figure("loss", stacked_figure(series, points), caption)
+    document.attach("loss", loss_table(series))
     fields = [
-        text("message", "Change"),
+        size_field(series),
         text("cause", "Cause"),
-        Field("speedup", "Throughput"),
-        Field("efficiency_after", "Efficiency"),
+        text("message", "Change"),
+        Field("speedup", "Speed-up", factor),
+        Field("efficiency_after", "Efficiency", percent),
+        text("is_upper_bound", "Upper bound"),
     ]
-    found, rows = remedies(series), []
-    for remedy in found:
-        bound = "≤ " if remedy.is_upper_bound else ""
-        shown = {
-            "speedup": f"{bound}{remedy.speedup - 1:+.0%}",
-            "efficiency_after": f"{bound}{remedy.efficiency_after:.0%}",
-        }
-        rows.append(asdict(remedy) | {"shown": shown})
-    if found:
-        caption = (
-            f"What each change is predicted to bring on {series.sized(found[0].size)}, on its own. "
-            "`hpcbench analyze` prints the commands that try them."
-        )
-        document.table("remedies", Table.of(fields, [Group("", rows)]), caption, wrap=True)
+    rows = [asdict(remedy) for remedy in remedies(series)]
+    document.attach("remedies", Table.of(fields, [Group("", rows)]))
 
 
 def loss_table(series: Series) -> Table:
@@ -88,7 +73,7 @@ def loss_table(series: Series) -> Table:
 
 
 def stacked_figure(series: Series, points: Sequence[Point]) -> Figure:
-    figure, (axes,) = new_panels(1, 2.2)
+    figure, (axes,) = new_panels(1, 1.7)
     at, tops = range(len(points)), [point.efficiency for point in points]
     edge: dict[str, Any] = {"ec": "#333333", "lw": 0.4}
     bars = axes.bar(at, tops, 0.62, color=_MEASURED, label="Measured", **edge)
@@ -106,6 +91,6 @@ def stacked_figure(series: Series, points: Sequence[Point]) -> Figure:
     axes.set_xticks(at[::stride], [whole(point.size) for point in points[::stride]])
     margin = 0.6 + max(0, 5 - len(points)) / 2
     axes.set(xlabel=capital(series.setup.unit), xlim=(-margin, len(points) - 1 + margin))
-    axes.set(ylabel="Share of the ideal throughput", ylim=(0, 1.05 * max(tops)))
+    axes.set(ylabel="Share of the ideal", ylim=(0, 1.05 * max(tops)))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     return with_legend(figure)

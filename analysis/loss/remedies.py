@@ -31,10 +31,10 @@ def worst_point(series: Series) -> Point:
     return min(known, key=lambda point: point.efficiency, default=series.baseline)
 
 
-def remedies(series: Series) -> list[Remedy]:
-    """Those that are worth a try, from the highest efficiency down."""
-    case = Case(series, worst_point(series))
-    if not case.point.loss.known or series.why_no_hours:
+def remedies(series: Series, point: Point | None = None) -> list[Remedy]:
+    """Those that are worth a try, from the highest efficiency down; by default at `worst_point`."""
+    case = Case(series, point or worst_point(series))
+    if not case.point.loss.known or series.why_no_hours or case.point.is_too_noisy:
         return []
     found = []
     for propose in (_loader, _interface, _hsdp, larger_batch, _slow_ranks, _even_batches, _host):
@@ -54,6 +54,7 @@ def _loader(case: Case) -> Iterator[Remedy]:
     working = min(workers or 0, max(cores - kept, 1))
     if workers is None or most <= working:
         yield case.remedy(
+            "cheaper loading",
             "data",
             lambda _, each: what_if.with_free_data(each),
             "Make a sample cheaper to load: decode or tokenize the data beforehand, or copy it to "
@@ -77,7 +78,11 @@ def _loader(case: Case) -> Iterator[Remedy]:
         trial = None
     command = trial and trial.command(f"workers{wanted}", changes)
     yield case.remedy(
-        "data", lambda _, each: what_if.with_workers(each, working, wanted), message, command
+        "more loader workers",
+        "data",
+        lambda _, each: what_if.with_workers(each, working, wanted),
+        message,
+        command,
     )
 
 
@@ -110,6 +115,7 @@ def _interface(case: Case) -> Iterator[Remedy]:
         message = "Use the fast network."
         command = case.trial.command("network", {}, shlex.split(network.remedy))
     yield case.remedy(
+        "the fast network",
         "communication",
         lambda repeat, step: _between_nodes(case, repeat, step, factor),
         message,
@@ -138,7 +144,7 @@ def _hsdp(case: Case) -> Iterator[Remedy]:
         command = case.trial.command("hsdp", {"workload.parallel": "hsdp"})
     if _one_node_comm_s(case) is None:
         message += ". The model's state must then fit in one node"
-    yield case.remedy("communication", step_s, f"{message}.", command)
+    yield case.remedy("sharding within nodes", "communication", step_s, f"{message}.", command)
 
 
 def _less_traffic(case: Case) -> Iterator[Remedy]:
@@ -155,7 +161,11 @@ def _less_traffic(case: Case) -> Iterator[Remedy]:
     elif nodes > 1:
         message += f" `hpcbench check --nodes {nodes}` shows whether a link is slow."
     yield case.remedy(
-        "communication", lambda _, step: what_if.with_comm(step, 0), message, is_upper_bound=True
+        "less communication",
+        "communication",
+        lambda _, step: what_if.with_comm(step, 0),
+        message,
+        is_upper_bound=True,
     )
 
 
@@ -207,11 +217,11 @@ def _slow_ranks(case: Case) -> Iterator[Remedy]:
         if trial and not trial.campaign.manifest.local:
             flags = shlex.split(exclude_flag(names, trial.campaign.spec.slurm))
             command = trial.command(f"without-{names[0]}", {}, flags)
-        yield case.remedy("imbalance", step_s, message, command)
+        yield case.remedy("no slow node", "imbalance", step_s, message, command)
         return
     who = f"rank {ranks[0]} takes" if len(ranks) == 1 else f"ranks {listing(map(str, ranks))} take"
     message = f"Find why {who} {longer}: work of its own, such as logging, or a slow device."
-    yield case.remedy("imbalance", step_s, message)
+    yield case.remedy("equally fast ranks", "imbalance", step_s, message)
 
 
 def _even_batches(case: Case) -> Iterator[Remedy]:
@@ -230,6 +240,7 @@ def _even_batches(case: Case) -> Iterator[Remedy]:
         changes = {"workload.data.layout": "packed", "workload.data.tokenize": "prepare"}
         command = trial.command("packed", changes)
     yield case.remedy(
+        "even batches",
         "imbalance",
         lambda _, each: what_if.with_even_batches(each),
         message,
@@ -254,4 +265,4 @@ def _host(case: Case) -> Iterator[Remedy]:
         "Every rank computes more slowly than at the baseline. Look for what they share: cores, "
         "memory bandwidth or a power limit, or collectives that run beside the compute."
     )
-    yield case.remedy("compute", step_s, message, is_upper_bound=True)
+    yield case.remedy("no contention", "compute", step_s, message, is_upper_bound=True)

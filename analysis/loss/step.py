@@ -143,10 +143,10 @@ def _ranks(result: Result, step_s: float) -> tuple[RankStep, ...]:
         return (RankStep(observed.hosts[0] if observed.hosts else "", data_s, step_s - data_s),)
     ranks = []
     for rank in observed.ranks:
-        wait_s = getattr(rank, "comm_wait_s", None)
+        wait_s = rank.comm_wait_s
         # Without a rank's waits, those in the program's own collectives are part of its compute.
         if rank.compute_s is None or (wait_s is None and observed.other_collectives):
             return ()
-        data_s, elements = rank.data_wait_s or 0.0, getattr(rank, "input_elements", None)
+        data_s, elements = rank.data_wait_s or 0.0, rank.input_elements
         ranks.append(RankStep(rank.host, data_s, rank.compute_s, wait_s or 0.0, elements))
     return tuple(ranks) if len(ranks) == size else ()

@@ -1,7 +1,7 @@
 """Why scaling is lost, in sentences."""
 
 from hpcbench.analysis.loss.case import Remedy
-from hpcbench.analysis.loss.remedies import remedies, worst_point
+from hpcbench.analysis.loss.remedies import remedies
 from hpcbench.analysis.loss.shares import NOTABLE
 from hpcbench.analysis.points import Point
 from hpcbench.analysis.series import Series
@@ -16,14 +16,8 @@ _PHRASES = {
 }
 
 
-def why_lost(series: Series, size: int | None = None) -> str | None:
-    """At the largest measured size up to `size`, or else at the one that loses most.
-
-    None where no cause is known, or next to nothing is lost.
-    """
-    point = worst_point(series)
-    if size is not None:
-        point = next((p for p in reversed(series.points) if p.size <= size), series.baseline)
+def why_lost(series: Series, point: Point) -> str | None:
+    """None where no cause is known, or next to nothing is lost."""
     lost = 1 - point.efficiency
     if lost < NOTABLE or not point.loss.known:
         return None
@@ -52,10 +46,13 @@ def worth(series: Series, remedy: Remedy) -> str:
     return f"{remedy.message} Expect {gain}."
 
 
-def summary(series: Series) -> str | None:
-    """The causes and the first remedy, and another if it gains more speed than that."""
-    sentences = [why_lost(series)]
-    if found := remedies(series):
-        fastest = max(found, key=lambda each: each.speedup)
-        sentences += [worth(series, each) for each in dict.fromkeys([found[0], fastest])]
-    return " ".join(filter(None, sentences)) or None
+def best_fix(series: Series, point: Point) -> str | None:
+    """The first remedy at this size, for a reviewer, if it raises the efficiency."""
+    found = remedies(series, point)
+    if not found or found[0].efficiency_after < point.efficiency + NOTABLE:
+        return None
+    best = found[0]
+    bound = "up to" if best.is_upper_bound else "about"
+    return (
+        f"With {best.name}, the efficiency is predicted to be {bound} {best.efficiency_after:.0%}."
+    )

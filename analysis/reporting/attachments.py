@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from ruamel.yaml import YAML
 
 from hpcbench.analysis.forecasting.next_runs import next_runs
+from hpcbench.analysis.loss.remedies import remedies
+from hpcbench.analysis.loss.wording import worth
 from hpcbench.analysis.reporting import advice
 from hpcbench.analysis.reporting.blocks import ReportDocument
 from hpcbench.analysis.reporting.tables import Group, Table, TableRow, text
@@ -92,6 +94,7 @@ def _notes(study: Study) -> str:
     series = study.headline
     sections = {
         "Caveats": [str(finding) for finding in study.findings],
+        "What to change": [worth(series, remedy) for remedy in remedies(series)],
         "What to measure next": [advice.next_run(series, run) for run in next_runs(series)],
         "How the tables were read": list(advice.columns_read(study)),
         f"The settings of {series.label}": [

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from hpcbench.analysis.loss.document import add_loss
 from hpcbench.analysis.reporting import describing, tables
 from hpcbench.analysis.reporting.blocks import ReportDocument
 from hpcbench.analysis.reporting.figures import charts
@@ -72,6 +73,7 @@ def add_details(document: ReportDocument, study: Study) -> None:
     leads, headline = study.leads, study.headline
     whose = describing.of_series(headline.short_label)
     document.section("Where time and memory go")
+    add_loss(document, headline)
     if charts.points_with_phases(headline):
         caption = f"The phases of a step{whose}."
         if any(point.metrics.comm_share is not None for point in headline.points[1:]):

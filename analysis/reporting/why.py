@@ -1,6 +1,6 @@
 """Why a series scales no better. A report's first page and a request both say it in these words."""
 
-from hpcbench.analysis.loss.wording import why_lost
+from hpcbench.analysis.loss.wording import best_fix, why_lost
 from hpcbench.analysis.points import Point
 from hpcbench.analysis.recommendation import on_slow_network
 from hpcbench.analysis.series import Series
@@ -24,7 +24,7 @@ def why_no_better(series: Series) -> str | None:
     unexplained = (
         f"On {size}, {loss:.0%} of the ideal throughput is lost; the cause was not measured."
     )
-    return why_lost(series, point.size) or unexplained
+    return " ".join(filter(None, [why_lost(series, point) or unexplained, best_fix(series, point)]))
 
 
 def _telling_point(series: Series) -> Point:

@@ -34,8 +34,8 @@ class Faults:
     """These two, and the next two, are factors of the compute."""
     lengths: dict[int, float] = field(default_factory=dict)
     contention: float = 1.0
-    pause: float = 0.0
-    """In the compute of a different rank in each step."""
+    long_batch: float = 0.0
+    """The share of the others' work that goes to a different rank in each step."""
     per_pass: float = 0.0
     """On the baseline too."""
 
@@ -52,7 +52,7 @@ any_faults = st.builds(
     slow_hosts=st.dictionaries(st.sampled_from(["n1", "n2"]), st.floats(1, 3)),
     lengths=st.dictionaries(ranks, st.floats(0.3, 3)),
     contention=st.floats(0.7, 2),
-    pause=seconds,
+    long_batch=st.floats(0, 0.9),
     per_pass=seconds,
 )
 
@@ -80,7 +80,8 @@ def played(run, faults, *, workers=0, noise=0.0, seed=0, without=()):
     data, compute, waits = [], [], []
     for step in range(STEPS):
         data.append([loads[r] + faults.stall * (r == step % run.gpus) for r in ranks])
-        compute.append([computes[r] + faults.pause * (r == step % run.gpus) for r in ranks])
+        moved = [faults.long_batch * (run.gpus * (r == step % run.gpus) - 1) for r in ranks]
+        compute.append([computes[r] * (1 + moved[r]) for r in ranks])
         arrivals = [data[-1][r] + compute[-1][r] for r in ranks]
         waits.append([max(arrivals) - arrival for arrival in arrivals])
     step_s = fmean(data[n][0] + compute[n][0] + waits[n][0] for n in range(STEPS)) + comm
