@@ -18,6 +18,7 @@ from hpcbench.probe.sensors.placement import sampled_values
 _MULTIPLIES = re.compile(r"attn|attention|encoder_layer|rnn|gemm|_mm$|matmul|\.(linear|conv\dd)$")
 """Operators whose work would be missed, if there is no formula for them."""
 _DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FUSED_ATTENTION = re.compile(r"aten\._scaled_dot_product_(flash|efficient|cudnn)_attention")
 
 
@@ -97,7 +98,9 @@ class FlopCounter(TorchDispatchMode):
         self.in_call += 1
         self.products.append(Product(flops, frozenset(sum(shapes, ())), place))
         if self.operands is not None and place not in self.operands:
-            self.operands[place] = [sampled_values(each) for each in operands[:3]]
+            # A subclass, such as a quantized weight, may not let itself be sliced.
+            if plain := [each for each in operands[:3] if type(each) in _PLAIN]:
+                self.operands[place] = [sampled_values(each) for each in plain]
 
 
 def count_flops(

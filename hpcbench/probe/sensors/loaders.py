@@ -7,6 +7,7 @@ import hashlib
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -98,7 +99,8 @@ def _contents(value: Any) -> Iterator[bytes]:
         yield value.encode(errors="replace")
     elif torch and type(value) is torch.Tensor:
         if value.dim() and value.layout == torch.strided and not value.is_nested:
-            yield _subsample(value.detach().reshape(-1))
+            with suppress(RuntimeError):  # a meta tensor, or one inside `vmap`, has no values
+                yield _subsample(value.detach().reshape(-1))
     elif numpy and isinstance(value, numpy.ndarray):
         yield _subsample(value.reshape(-1))
 

@@ -25,7 +25,7 @@ _Group = tuple[Axis, list[int]]
 _AXIS_NAMES: dict[Axis, str] = {
     "tp": r"tp|mp|(tensor|model)(_?model)?(_?parallel)?",
     "pp": r"pp|pipe(line)?(_?model)?(_?parallel)?",
-    "cp": r"cp|context(_?parallel)?|sp|ulysses|ring",
+    "cp": r"cp|context(_?parallel)?|sp|sequence_parallel|ulysses|ring",
 }
 _DATA_NAME = re.compile(r"dp|data|ep|expert|replica|shard")
 _GROUP_GETTERS: dict[Axis, tuple[str, ...]] = {
