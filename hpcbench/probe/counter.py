@@ -38,6 +38,12 @@ _USE_RECORDER = "use the Recorder, with step(samples=..., tokens=...)"
 class Call:
     """One call of a module with gradients on."""
 
+    shapes: tuple[Sequence[int], ...] = ()
+    shape: Sequence[int] = ()
+    """Of its main input, as are the next three."""
+    rows = elements = 0
+    on_activation = False
+    """Whether it needs a gradient, as the output of an earlier layer does."""
     tokens: Any = None
     is_watched = False
     """Whether its output tells when a gradient arrives. If not, the next pass is taken to."""
@@ -50,22 +56,16 @@ class Call:
 
     def __init__(self, callee: object, arrivals: list[Call], next_backward: int) -> None:
         self.callee, self.next_backward, self._arrivals = callee, next_backward, arrivals
-        self.shapes: tuple[Sequence[int], ...] = ()
-        self.shape: Sequence[int] = ()
-        """Of its main input."""
-        self.rows = self.elements = 0
-        self.on_activation = False
-        """Whether its main input needs a gradient, as the output of an earlier layer does."""
 
     @property
     def trained_in(self) -> int:
         """The number of its backward pass, or 0."""
         return self.reached_by if self.is_watched else self.next_backward
 
-    def watch(self, tensors: Sequence[torch.Tensor]) -> None:
+    def watch(self, nodes: Sequence[Any]) -> None:
         # The graph holds the call, and not the other way round, so no activation is kept alive.
-        for tensor in tensors:
-            if (node := tensor.grad_fn) is not None:
+        for node in nodes:
+            if node is not None:
                 node.register_prehook(self._arrive)
 
     def _arrive(self, gradients: object) -> None:
@@ -101,6 +101,10 @@ class StepCounter:
         self._last_digest = b""
         self._backwards = 0
         self._arrivals: list[Call] = []
+        self._held: tuple[Call, list[Any]] | None = None
+        """The last call and its output's nodes. Hooks take time, and are needed only in doubt."""
+        self._waiting = 0
+        """The calls of this step that have hooks, and no gradient yet."""
         self._steps_without_count = 0
         self._sample_is = self._token_is = ""
         self._other_calls: list[Call] = []
@@ -150,6 +154,8 @@ class StepCounter:
         is_other_part = last is not None and callee is not last.callee and len(last.shape) > 1
         if is_other_part and args and getattr(args[0], "grad_fn", None) is not None:
             return None
+        if self._held:
+            self._watch_held()
         call = self.open = Call(callee, self._arrivals, self._backwards + 1)
         if not repeated:
             self.calls.append(call)
@@ -158,10 +164,12 @@ class StepCounter:
         tensors = self._inputs(callee, args, kwargs)
         if not tensors:
             return call
-        main = main_input(tensors)
-        call.rows = main.size(min(self.batch_dimension, main.ndim - 1))
-        call.shape = (call.rows,) if main.is_nested else main.shape
-        call.shapes = tuple([tensor.shape for _, tensor in tensors if not tensor.is_nested])
+        main = main_input(tensors) if len(tensors) > 1 else tensors[0][1]
+        shape = call.shape = (main.size(0),) if main.is_nested else main.shape
+        call.rows = shape[self.batch_dimension if len(shape) > 1 else 0]
+        call.shapes = (shape,)
+        if len(tensors) > 1:
+            call.shapes = tuple([tensor.shape for _, tensor in tensors if not tensor.is_nested])
         call.elements, call.on_activation = main.numel(), main.requires_grad
         if flops and flops.on_copy and isinstance(callee, torch.nn.Module):
             flops.keep_call(callee, args, kwargs, call.elements)
@@ -177,7 +185,9 @@ class StepCounter:
         """Watch for the gradient of a call's output, unless the call has had its backward pass."""
         if call.next_backward > self._backwards and (tensors := output_tensors(output)):
             call.is_watched = True
-            call.watch(tensors)
+            if self._held:
+                self._watch_held()
+            self._held = call, [tensor.grad_fn for tensor in tensors]
 
     def whole_batch(self, model: Any, batch: Any) -> None:
         """A micro-batch as the loader gave it, where the model's calls are not seen."""
@@ -186,6 +196,10 @@ class StepCounter:
 
     def backward(self) -> None:
         """A backward pass begins, so the model's next call has another micro-batch."""
+        if self._held and self._waiting:
+            self._watch_held()
+        elif self._held:
+            self._held[0].reached_by, self._held = self._backwards + 1, None
         self.open = None
         self._backwards += 1
         self.flops.backwards += 1
@@ -193,6 +207,8 @@ class StepCounter:
     def gradient(self) -> None:
         """`torch.autograd.grad` begins. The batch may go on being used."""
         self.flops.backwards += 1
+        if self._held:
+            self._watch_held()
         if self.open:
             self.open.gradient_passes += 1
 
@@ -202,9 +218,10 @@ class StepCounter:
             self._backwards += 1
         for call in self._arrivals:
             if not of_weights:
-                call.watch(output_tensors(gradients))
+                call.watch([tensor.grad_fn for tensor in output_tensors(gradients)])
             elif not call.reached_by:
                 call.reached_by = self._backwards
+                self._waiting = max(0, self._waiting - 1)
         self._arrivals.clear()
 
     def other_update(self) -> None:
@@ -244,6 +261,7 @@ class StepCounter:
         self._steps_without_count += samples is None and not decide
         self.counts.given.append(given)
         self._fetched, self.calls, self._other_calls, self.open = [], [], [], None
+        self._held, self._waiting = None, 0
         self.flops.end_step(samples or 0, elements, len(passes), shapes)
         return samples, tokens
 
@@ -272,6 +290,12 @@ class StepCounter:
             no_ids = "the model's input holds no token ids"
             notes.unknown["tokens_per_s"] = f"{no_ids}; if it has tokens, {_USE_RECORDER}"
 
+    def _watch_held(self) -> None:
+        assert self._held
+        (call, nodes), self._held = self._held, None
+        call.watch(nodes)
+        self._waiting += 1
+
     def _from_loader(self, given: int, elements: int) -> int | None:
         if given:
             self._last_fetch = given, elements
@@ -285,7 +309,7 @@ class StepCounter:
             return None
         if self._source == "every call":
             return sum(call.rows for calls in passes for call in calls)
-        return sum([calls[0].rows for calls in passes])
+        return passes[0][0].rows if len(passes) == 1 else sum(calls[0].rows for calls in passes)
 
     def _decide(self, passes: list[Pass]) -> None:
         first = sum(calls[0].rows for calls in passes)

@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple
 
 Axis = Literal["tp", "pp", "cp"]
 
+SPLIT, BATCHED = "split ", "batched "
+"""How a product's fingerprint begins if it is of a DTensor's slice, or of many heads at once."""
+
 
 class WeightPart(NamedTuple):
     """A parameter that is an ordinary tensor: a whole weight, or this rank's slice of one."""

@@ -12,6 +12,7 @@ LAYOUTS = {
     "data_parallel": {"dp_replicate": 4},
     "hybrid_sharded": {"dp_replicate": 2, "dp_shard": 2},
     "tensor_parallel": {"tp": 4},
+    "slices_from_one_seed": {"tp": 4},
     "fsdp_and_tp": {"dp_shard": 2, "tp": 2},
     "context_parallel": {"dp_shard": 2, "cp": 2},
     "pipeline": {"pp": 4},

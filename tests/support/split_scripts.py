@@ -92,6 +92,15 @@ def tensor_parallel():
     train(split_blocks(nn.Sequential(*layers()), init_device_mesh("cpu", (4,))), batches())
 
 
+def slices_from_one_seed():
+    """As when a model is built on the meta device, and each rank then fills in its own slices."""
+    model = split_blocks(nn.Sequential(*layers()), init_device_mesh("cpu", (4,)))
+    torch.manual_seed(0)
+    for weight in model[1:-1].parameters():
+        weight.detach().to_local().normal_(std=0.1)
+    train(model, batches())
+
+
 def tensor_parallel_on_different_data():
     train(split_blocks(nn.Sequential(*layers()), init_device_mesh("cpu", (4,))), batches(RANK, 4))
 

@@ -12,7 +12,7 @@ from typing import Self
 
 from hpcbench.findings import Finding
 from hpcbench.probe.facts import RankReport
-from hpcbench.probe.work_facts import Axis
+from hpcbench.probe.work_facts import BATCHED, SPLIT, Axis
 from hpcbench.spec.layout import Layout
 from hpcbench.store.job import Job
 
@@ -167,13 +167,21 @@ class Replicas:
 
     def flops_per_step(self) -> float | None:
         """A replica's. Work that several of its ranks do alike, such as a whole head's, is one."""
+        replica = self.groups[0]
+        ranks_with = Counter(
+            (self._stage(r), name) for r in replica for name in r.placement.products
+        )
+        # Slices that were drawn from one seed stay equal, and then so do all ranks' heads.
+        are_alike = any(n > 1 and name.startswith(SPLIT) for (_, name), n in ranks_with.items())
+        own_work = (SPLIT, BATCHED) if are_alike else (SPLIT,)
         done: dict[Hashable, float] = {}
-        for report in self.groups[0]:
+        for report in replica:
             flops = report.counts.flops_per_step
             if flops is None:
                 return None
             for name, share in (report.placement.products or {"": 1.0}).items():
-                done[self._stage(report), name or report.rank] = flops * share
+                is_own = not name or name.startswith(own_work)
+                done[report.rank if is_own else self._stage(report), name] = flops * share
         return sum(done.values())
 
     def _stage(self, report: RankReport) -> Hashable:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -48,12 +48,17 @@ class Callees:
     def __init__(self) -> None:
         self.optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         self._known = WeakIdKeyDictionary()
+        self._last: tuple[ref[Any], Callee] | None = None
+        """Most loops call one module, and the dictionary is slow."""
 
     def __getitem__(self, callee: Any) -> Callee:
+        if self._last and self._last[0]() is callee:
+            return self._last[1]
         known: Callee | None = self._known.get(callee)
         if known is None:
             known = self._known[callee] = Callee()
             self._look_at_weights(callee, known)
+        self._last = ref(callee), known
         return known
 
     def modules(self) -> list[torch.nn.Module]:

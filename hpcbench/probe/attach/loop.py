@@ -41,6 +41,7 @@ class LoopWatcher:
         self.measurement = Measurement()
         self._stop, self._settings = stop, settings
         self._counter = self.measurement.counter
+        self._mark = self.measurement.mark
         self.flops = self._counter.flops
         self._lap: Lap = "excluded"
         self._begun = self._trained = self._fresh_batch = False
@@ -89,9 +90,8 @@ class LoopWatcher:
         self._begin()
         if loader_pass is self._validation_pass:
             return None
-        known = self._trained_on(loader_pass.loader)
         if self._undecided and self._undecided[-1][0] is loader_pass:
-            if known:
+            if self._trained_on(loader_pass.loader):
                 self._resume()
             elif self.steps:
                 self.pause("validation")
@@ -177,9 +177,10 @@ class LoopWatcher:
             self._lap = "forward"
             self._counter.forward(*self._doubtful_call, repeated=False)
         self._begin()
-        self._resume()
+        if self.paused or self._undecided:
+            self._resume()
         self._enter("backward")
-        self._log.events.append((self.measurement.laps_in_step, None))
+        self._end_span()
         self._counter.backward()
         self._trained = True
 
@@ -207,9 +208,10 @@ class LoopWatcher:
     def before_update(self) -> None:
         self._backwards_in_update = 0
         if self._begun:
-            self._resume()
+            if self.paused or self._undecided:
+                self._resume()
             self._enter("optimizer")
-            self._log.events.append((self.measurement.laps_in_step, None))
+            self._end_span()
 
     def after_update(self, optimizer: Any, skipped: Any) -> None:
         self._backwards_in_update = None
@@ -270,8 +272,13 @@ class LoopWatcher:
             self.flops.begin_step(1, on_copy=self.may_compile)
 
     def _enter(self, lap: Lap) -> None:
-        self.measurement.mark(self._lap)
+        self._mark(self._lap)
         self._lap = lap
+
+    def _end_span(self) -> None:
+        """What follows is training, whatever the last call proves to be. One call alone trains."""
+        if len(self._counter.calls) > 1:
+            self._log.events.append((self.measurement.laps_in_step, None))
 
     def _resume(self) -> None:
         """Training goes on, so the batches just fetched may be its own."""

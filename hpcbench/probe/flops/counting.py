@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from hpcbench.probe.flops.fake_tensors import DEVICE_QUERY, ModelInputs, stand_in, to_host
 from hpcbench.probe.sensors.placement import sampled_values
+from hpcbench.probe.work_facts import BATCHED, SPLIT
 
 _MULTIPLIES = re.compile(r"attn|attention|encoder_layer|rnn|gemm|_mm$|matmul|\.(linear|conv\dd)$")
 """Operators whose work would be missed, if there is no formula for them."""
@@ -36,7 +37,7 @@ class Product(NamedTuple):
     sizes: frozenset[int]
     """Of its operands' dimensions."""
     place: tuple[Any, ...]
-    """Equal for the same operator in another micro-batch."""
+    """Its kind, and what is equal for the same operator in another micro-batch."""
 
 
 class FlopCounter(TorchDispatchMode):
@@ -49,6 +50,7 @@ class FlopCounter(TorchDispatchMode):
     def __init__(self, *, on_real_step: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._on_real_step = on_real_step
+        self._split_operator: Any = None
         self.in_backward = False
         """The caller sets it."""
         self.total = self.backward_total = 0
@@ -65,6 +67,8 @@ class FlopCounter(TorchDispatchMode):
             return args[0].fake_device
         # A DTensor has the shape of all ranks' parts. Its operator comes back with this rank's.
         if any(kind.__name__ in _DISTRIBUTED for kind in types):
+            places = (place for each in args for place in getattr(each, "placements", ()))
+            self._split_operator = None if all(each.is_replicate() for each in places) else func
             return NotImplemented
         kwargs = kwargs or {}
         # The script's own function modes have seen this call, and must not see it again.
@@ -80,27 +84,30 @@ class FlopCounter(TorchDispatchMode):
         if flops is None:
             self.missed = str(func.overloadpacket)
         elif flops and not self._is_planning(args):
-            self._add(flops, [each for each in args if isinstance(each, torch.Tensor)])
+            self._add(func, flops, [each for each in args if isinstance(each, torch.Tensor)])
         return result
 
     def _is_planning(self, args: Any) -> bool:
         """DTensor first runs a new operator on fake tensors, to learn the shape of its result."""
         return self._on_real_step and any(hasattr(each, "fake_device") for each in args)
 
-    def _add(self, flops: int, operands: list[torch.Tensor]) -> None:
+    def _add(self, func: Any, flops: int, operands: list[torch.Tensor]) -> None:
         self.total += flops
         self.backward_total += flops if self.in_backward else 0
         operands = [
             each for each in operands if each.layout == torch.strided and not each.is_nested
         ]
         shapes = tuple(tuple(each.shape) for each in operands)
-        place = self.in_backward, self.in_call, shapes
+        kind = BATCHED if any(len(shape) > 2 for shape in shapes) else ""
+        if func is self._split_operator:
+            kind, self._split_operator = SPLIT, None
+        place = kind, self.in_backward, self.in_call, shapes
         self.in_call += 1
         self.products.append(Product(flops, frozenset(sum(shapes, ())), place))
-        if self.operands is not None and place not in self.operands:
-            # A subclass, such as a quantized weight, may not let itself be sliced.
-            if plain := [each for each in operands[:3] if type(each) in _PLAIN]:
-                self.operands[place] = [sampled_values(each) for each in plain]
+        # A subclass, such as a quantized weight, may not let itself be sliced.
+        plain = [each for each in operands[:3] if type(each) in _PLAIN]
+        if plain and self.operands is not None and place not in self.operands:
+            self.operands[place] = [sampled_values(each) for each in plain]
 
 
 def count_flops(

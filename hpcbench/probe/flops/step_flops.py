@@ -201,7 +201,9 @@ class StepFlops:
         total = sum(product.flops for product in self.products)
         if not (operands and total):
             return {}
-        names = {place: fingerprint(place, *values) for place, values in operands.items()}
+        names = {
+            place: place[0] + fingerprint(place, *values) for place, values in operands.items()
+        }
         flops: Counter[str] = Counter()
         for product in self.products:
             flops[names.get(product.place, "")] += product.flops
