@@ -14,7 +14,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -76,13 +76,6 @@ Pass = list[Call]
 """The calls that one backward pass trained on, of the module that takes the batch."""
 
 
-class _Batch(NamedTuple):
-    """One from the loader, in a step that decides what a sample is."""
-
-    shapes: list[Sequence[int]] | None
-    is_repeat: bool
-
-
 class StepCounter:
     """Adds up one step after another."""
 
@@ -97,8 +90,8 @@ class StepCounter:
         self._expected = expected
         """The spec's samples in a step on one rank."""
         self._fetched: list[int] = []
-        self._batches: list[_Batch] = []
-        self._last_digest = b""
+        self._batches: list[Any] = []
+        """The last two, during the steps that decide what a sample is."""
         self._backwards = 0
         self._arrivals: list[Call] = []
         self._held: tuple[Call, list[Any]] | None = None
@@ -141,9 +134,7 @@ class StepCounter:
             return
         self._fetched.append(samples)
         if len(self.counts.given) < MIN_WARMUP and batch is not None:
-            digest = loaders.digest(batch, b"")
-            self._batches.append(_Batch(shapes_in(batch), digest == self._last_digest != b""))
-            self._last_digest = digest
+            self._batches = [*self._batches[-1:], batch]
 
     def forward(self, callee: Any, args: Any, kwargs: Any, *, repeated: bool) -> Call | None:
         """A call that may train. It is `repeated` if an optimizer evaluates a batch again.
@@ -314,7 +305,9 @@ class StepCounter:
     def _decide(self, passes: list[Pass]) -> None:
         first = sum(calls[0].rows for calls in passes)
         every = sum(call.rows for calls in passes for call in calls)
-        fetched, batches, self._batches = self._fetched, self._batches, []
+        fetched, batches = self._fetched, self._batches
+        if len(self.counts.given) + 1 >= MIN_WARMUP:
+            self._batches = []
         self.placement.receives = bool(passes) and passes[0][0].on_activation
         # More batches than passes were fetched ahead, unless another optimizer trained on them.
         enough = len(passes) <= len(fetched) and not self._other_calls
@@ -381,18 +374,20 @@ def _passes(calls: list[Call]) -> list[Pass]:
     return [each for each in passes if id(each[0].callee) in takers] or passes
 
 
-def _is_part(call: Call, items: int, batches: list[_Batch]) -> bool:
+def _is_part(call: Call, items: int, batches: list[Any]) -> bool:
     """Whether a call with fewer rows than its batch has items takes only some of those.
 
     Or else it has them all, in a form whose first dimension is something else.
     """
-    shapes = [shape for batch in batches for shape in batch.shapes or []]
+    by_batch = [shapes_in(batch) for batch in batches]
+    shapes = [shape for each in by_batch for shape in each or []]
     is_reshaped = any(math.prod(shape) == call.elements for shape in shapes)
     if not batches or items % call.rows or call.shape in shapes:
         return False
-    if any(batch.is_repeat for batch in batches) and not is_reshaped:
-        return True
-    is_opaque = any(batch.shapes is None for batch in batches)
+    digests = [loaders.digest(batch, b"") for batch in batches]
+    if digests[1:] == digests[:1] != [b""] and not is_reshaped:
+        return True  # the loader repeats a batch until all its parts have had their turn
+    is_opaque = None in by_batch
     is_sliced = any(shape[1:] == call.shape[1:] for shape in shapes)
     is_transposed = call.shape[1:2] == (items,) and not is_sliced
     is_packed = call.rows == 1 or any(shape[0] != call.rows for shape in call.shapes)

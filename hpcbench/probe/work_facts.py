@@ -71,6 +71,8 @@ class Counts:
     """By step, the items that the loader gave."""
     trains_on_part: bool = False
     """Whether a step takes only some of a batch's rows."""
+    several_datasets: bool = False
+    """Then some batches may be only the labels or the companions of others."""
     epoch: Epoch | None = None
     flops_per_step: float | None = None
     """This rank's, from the operators that really ran."""

@@ -12,6 +12,7 @@ EXACT = (
     *("direct_backward", "all_forward_then_all_backward", "rollouts", "hardest_examples"),
     *("two_passes_over_each_batch", "packed_in_the_loop", "validation_with_gradients"),
     *("validation_without_a_loader", "attack_in_every_step", "graphs", "unused_compiled_function"),
+    "labels_from_another_loader",
 )
 
 

@@ -98,6 +98,12 @@ def packed_in_the_loop():
         update(optimizer, model(batch.view(2, -1, WIDTH)))
 
 
+def labels_from_another_loader():
+    model, optimizer = square()
+    for batch, labels in zip(*(DataLoader(rows(800), BATCH) for _ in range(2)), strict=True):
+        update(optimizer, model(batch) - labels)
+
+
 def forces(model, positions, *, create_graph):
     # The energy's own output is in no loss: only its gradient is.
     energy = model(positions.requires_grad_())

@@ -88,7 +88,8 @@ def miscounts(windows: list[RankWindow]) -> Iterator[Finding]:
         usual, given = median(samples), counts.given[window.span]
         if given and all(given):
             fetched = median(given)
-            is_too_few = 2 * usual <= fetched and not counts.trains_on_part
+            takes_all = not (counts.trains_on_part or counts.several_datasets)
+            is_too_few = takes_all and 2 * usual <= fetched
             if is_too_few or (usual > fetched and fmean(samples) > fmean(given) * _SURGE):
                 took = f"a step on rank {rank} trained on {counted(usual, 'sample')}"
                 yield Finding("samples", f"{took}, but its loader gave {fetched:g}", _USE_RECORDER)

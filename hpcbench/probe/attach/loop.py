@@ -260,6 +260,7 @@ class LoopWatcher:
             notes.unknown["data_wait_share"] = (
                 "no DataLoader was seen in the loop's thread; use the Recorder, with timed(batches)"
             )
+        self._counter.counts.several_datasets = len(self._training_data) > 1
         if len(self._training_data) > 1 or not self._counter.knows_samples:
             self._counter.counts.epoch = None
         measurement.count_flops()
