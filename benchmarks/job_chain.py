@@ -5,8 +5,8 @@
 On the test cluster, it benchmarks an unchanged script on 2 CPU ranks, with `measure.checkpoint`.
 After each epoch the script validates, logs and saves. The request states none of that, and uses
 what was measured. The same script then trains in a chain of jobs, and SLURM's accounting gives the
-time spent. Each job saves and stops before a limit of 170 s, which it keeps itself. The work is
-sleep, so that a busy machine moves only the start-up. Takes about 7 minutes.
+time spent. Each job saves and stops before a limit of 150 s, which it keeps itself. The work is
+sleep, so that a busy machine moves only the start-up. Takes about 5 minutes.
 """
 
 import shlex
@@ -21,7 +21,7 @@ from support.cluster import Cluster, wait_for
 from support.commands import hpcbench as command
 from support.commands import write_spec
 
-EPOCHS, EPOCH_STEPS, STEP_S, VALIDATION_S, LOGGING_S, LIMIT_S = 40, 16, 0.25, 2, 0.5, 170
+EPOCHS, EPOCH_STEPS, STEP_S, VALIDATION_S, LOGGING_S, LIMIT_S = 24, 16, 0.25, 2, 0.5, 150
 STEPS = EPOCHS * EPOCH_STEPS
 
 SCRIPT = f"""
@@ -108,7 +108,12 @@ def spend(cluster, folder):
     jobs = []
     while not (folder / "finished").exists():
         job = cluster.run("sbatch", *options, "--wrap", line).strip()
-        wait_for(lambda job=job: not cluster.run("squeue", "-h", "-j", job), "a job", interval=0.5)
+        wait_for(
+            lambda job=job: not cluster.run("squeue", "-h", "-j", job),
+            "a job",
+            timeout=300,
+            interval=0.5,
+        )
         jobs.append(job)
         log = (folder / f"slurm-{job}.out").read_text()
         assert "stopped at step" in log, f"job {job} failed:\n{log}"

@@ -54,18 +54,18 @@ def _of_efficiency(proposal: Proposal) -> Iterator[Finding]:
         sized, basis = first.series.sized, first.speed.basis
         message = (
             f"For {names(rows)}, the {basis} efficiency on {sized(first.speed.size)} is "
-            f"{percent(first.efficiency)} of that on {sized(first.reference.size)}, under the "
+            f"{percent(first.efficiency)} against {sized(first.reference.size)}, under the "
             f"threshold of {100 * max(first.series.threshold, THRESHOLD):g}%"
         )
         remedy = "give the reviewers your reason for this size"
         others = [row.recommended for row in rows if row.recommended]
         cost = total(others, proposal.measure, 0) if len(others) == len(rows) else None
         if cost and (better := others[0].speed):
-            asked = total(rows, proposal.measure, 0) or 0
+            asked = total(rows, proposal.measure, 0) or cost
             longest = [max(each.hours.total for each in runs) for runs in (others, rows)]
             message += (
                 f". On the recommended {sized(better.size)} the same work would cost "
-                f"{rounded_up(cost)} {proposal.unit} in place of {rounded_up(asked)}, and a run "
+                f"{rounded_up(cost)} {proposal.unit} ({cost / asked:.0%} as much), and a run "
                 f"would take {duration(longest[0])} in place of {duration(longest[1])}"
             )
             remedy += ", or leave out the size"
@@ -109,8 +109,9 @@ def _of_benchmark(series: Series, rows: Rows) -> Iterator[Finding]:
     assert study
     if len(study.leads) > 1 and any(row.experiment.series is None for row in rows):
         label = ", ".join(plain_label(series, part) for part in series.label_parts)
-        used = f"series {series.number} of {len(study.series)} was used: {label}"
-        yield note("chosen-series", f"For {names(rows)}, {used}", "choose another with `series`.")
+        used = f"one of {len(study.series)} measured set-ups was used: {label}"
+        remedy = f"this is series {series.number}; choose another with `series`."
+        yield note("chosen-series", f"For {names(rows)}, {used}", remedy)
     if study.inputs.excluded:
         lacks = counted(len(study.inputs.excluded), "measurement")
         message = f"The benchmark for {names(rows)} lacks {lacks}"

@@ -1,5 +1,6 @@
 """A report as an allocation reviewer reads it."""
 
+import json
 import random
 import re
 
@@ -7,9 +8,13 @@ import pytest
 from pypdf import PdfReader
 
 from hpcbench.analysis import Budget, analyze, report
+from hpcbench.analysis.reporting.describing import code_with_commit
 from hpcbench.analysis.reporting.sections import scaling_document
 from hpcbench.analysis.reporting.why import why_no_better
 from hpcbench.spec.disclosure import shown_batch_script
+from hpcbench.store.folder import JobInputs
+from hpcbench.store.program import combined_digest
+from hpcbench.store.revision import Revision
 from support.results import empty_campaign, fail, finish, simulated
 
 GRID = {"gpus": [1, 2, 4, 8, 16], "repeats": 3}
@@ -69,6 +74,20 @@ def test_a_single_column_of_figures_becomes_a_sentence(tmp_path):
     blocks = scaling_document(analyze(tmp_path)).blocks
     assert all(len(block["headings"]) > 2 for block in blocks if block["kind"] == "table")
     assert "GPU utilisation, by GPUs: 50.0% (1) and 50.0% (2)." in [b.get("text") for b in blocks]
+
+
+@pytest.mark.parametrize("is_what_ran", [True, False])
+def test_the_commit_is_named_only_for_the_code_that_ran(tmp_path, is_what_ran):
+    files = {"/home/user/train.py": "ab" * 32}
+    campaign = empty_campaign(tmp_path, workload={"script": "train.py"}, grid={"gpus": [1]})
+    inputs = JobInputs(program_files=files, revision=Revision(commit="c0ffee" * 6, dirty=True))
+    assert campaign.add(campaign.manifest.model_copy(update={"runs": [], "inputs": [inputs]}))
+    path = finish(campaign, campaign.runs[0], **simulated(campaign.runs[0])) / "result.json"
+    result = json.loads(path.read_text())
+    result["asked"]["script_sha256"] = combined_digest(files if is_what_ran else {"x": "edited"})
+    path.write_text(json.dumps(result))
+    commit = " at git commit c0ffeec0ffee with uncommitted changes" if is_what_ran else ""
+    assert code_with_commit(analyze(tmp_path).headline) == f"train.py{commit}"
 
 
 def test_no_cause_is_made_up_for_a_table(tmp_path):

@@ -111,7 +111,7 @@ def test_a_wasteful_size_is_pointed_out_with_what_the_recommended_one_costs(tmp_
 def test_a_part_of_a_node_that_is_billed_whole_is_wasteful(tmp_path):
     campaign_of(tmp_path, gpus=(1, 4), slurm={"billing": {"whole_nodes": True}})
     (message,) = found(costed(tmp_path, {"steps": 1e6, "gpus": 1}), "low-efficiency")
-    assert "on 1 GPU is 25.0% of that on 4 GPUs" in message
+    assert "on 1 GPU is 25.0% against 4 GPUs" in message
 
 
 @pytest.mark.parametrize("form", ["eurohpc", "nhr"])
