@@ -56,7 +56,7 @@ class OutputWatch:
             return False
         job, folder, allocation = self._attempt.job, self._attempt.folder, self._attempt.allocation
         result = program_result(job, folder, allocation.hosts, self._window)
-        recording._completed(result, job, folder, allocation.job_id).write(folder)
+        recording.completed(result, job, folder, allocation.job_id).write(folder)
         return True
 
     def _look(self) -> Window | None:

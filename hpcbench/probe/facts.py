@@ -101,7 +101,7 @@ class RankReport:
     floor: int = MIN_WARMUP
     stopped_by: str = "end-of-data"
     late_error: str | None = None
-    """The exception that the script raised in a step after the window."""
+    """Which rank first raised an exception in a step after the window, and what it was."""
     is_interim: bool = False
     """Whether it was stored while the rank still had something to do after the window."""
     communication: Communication = field(default_factory=Communication)

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 _HASHED_BATCHES = 8
 _COUNTED_BATCHES = 64
 _READ_EVERY = 64
-_WAIT_AFTER_ERROR_S = 30
+_WAIT_AFTER_ERROR_S = 5
 
 
 class Overrun(BaseException):
@@ -271,9 +271,13 @@ class Measurement:
             ranks.meet("recorded")  # a launcher ends all ranks as soon as one fails
 
     def finish_after(self, error: BaseException) -> None:
-        """Keep the window's figures if the script failed in the extra steps, which may be why."""
+        """Add the error to the report, if the script failed in the extra steps."""
         if self._after_window and not self.done and isinstance(error, Exception):
-            self._report.late_error = one_line(f"{type(error).__name__}: {error}", 300)
+            cause = one_line(f"{type(error).__name__}: {error}", 300)
+            message = f"rank {self.rank} failed after the timed window, with {cause}"
+            self._report.late_error = message
+            with suppress(RuntimeError):  # the first is the cause; the others only lose that rank
+                self._report.late_error = self._rank_sync.agree("late error", message)
             with suppress(Exception):
                 # The other ranks may be stuck in a collective that this one will never join.
                 self.finish(patience_s=_WAIT_AFTER_ERROR_S)

@@ -6,6 +6,7 @@ import pytest
 
 from hpcbench.launch.results import rank_reports
 from support.ranks import checks, errors_in, result_in, run_attempts, write_job
+from support.split_scripts import BATCH
 from support.wrapped_scripts import DELAY_S, WEIGHT_BYTES, WIDTH
 
 pytestmark = pytest.mark.slow
@@ -123,3 +124,17 @@ def test_what_cannot_be_watched_is_null_with_the_reason(root, name, reason):
     result = result_in(root / name)
     assert (result.metrics.samples, result.metrics.comm_s) == (16, None)
     assert reason in result.unknown["comm_share"]
+
+
+def test_a_mesh_on_two_nodes_is_watched_and_timed_group_by_group(tmp_path):
+    names = ["fsdp_and_tp", "pipeline_and_fsdp"]
+    measure = {"warmup_steps": 2, "steps": 2, "communication_steps": 2}
+    sections = {"measure": measure, "batch": {"per_device": BATCH}, "slurm": {"gpus_per_node": 2}}
+    run_attempts(4, "split_scripts", [write_job(tmp_path / n, ranks=4, **sections) for n in names])
+    for name, own_kind in zip(names, ["all-reduce", "send"], strict=True):
+        result = result_in(tmp_path / name)
+        by_kind = {exchange.name: exchange for exchange in result.exchanges}
+        assert {"all-gather", "reduce-scatter", own_kind} <= by_kind.keys(), result.unknown
+        assert by_kind["reduce-scatter"].ranks == 2 and by_kind["reduce-scatter"].alone_s > 0
+        assert result.metrics.node_allreduce_latency_s != result.metrics.allreduce_latency_s
+        assert result.metrics.node_allreduce_bytes_per_s > 0

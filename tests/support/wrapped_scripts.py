@@ -103,7 +103,7 @@ def fails_after_the_window():
     with contextlib.suppress(AssertionError):
         train(DistributedDataParallel(layers()), before=check)
         return
-    reports = Path(os.environ["HPCBENCH_ATTEMPT"], "facts").glob("rank-*-of-2.json")
+    reports = Path(os.environ["HPCBENCH_ATTEMPT"], "facts").glob("rank-*-of-2.window.json")
     note(raised=True, recorded=len(list(reports)) == 2)
 
 

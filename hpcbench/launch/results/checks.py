@@ -155,13 +155,13 @@ def _after_window(job: Job, figures: Figures) -> Found:
     remedy = (
         "see its log; if watching its collectives caused it, set measure.communication_steps: 0"
     )
-    if any(each.is_interim for each in reports) and not any(each.late_error for each in reports):
+    errors = [report.late_error for report in reports if report.late_error]
+    if errors:
+        yield Finding("late-error", errors[0], remedy)
+    elif any(report.is_interim for report in reports):
         message = "the program failed, hung or was stopped after the timed window"
         yield Finding("late-error", f"{message}, so later figures are missing", remedy)
-    for report in figures.reports:
-        if report.late_error:
-            message = f"rank {report.rank} failed after the timed window, with {report.late_error}"
-            yield Finding("late-error", message, remedy)
+    for report in reports:
         if report.checkpoint_error:
             yield Finding("no-checkpoint", f"no checkpoint was timed: {report.checkpoint_error}")
 

@@ -38,7 +38,7 @@ def record_steps(job: Job, folder: Path, reports: Sequence[RankReport], job_id: 
     notes = replicas.counted[0].notes
     corrections.correct(job, reports, replicas, notes)
     figures = Figures(reports, job.measure, notes, replicas)
-    result = _completed(result_builder.build(job, figures), job, folder, job_id)
+    result = completed(result_builder.build(job, figures), job, folder, job_id)
     result.write(folder)
     shutil.rmtree(folder / FACTS, ignore_errors=True)
     with suppress(OSError), (folder / "node-0.log").open("a", encoding="utf-8") as log:
@@ -63,10 +63,10 @@ def record_program(attempt: RunningAttempt) -> None:
     result = program_result(job, folder, attempt.allocation.hosts)
     if (folder / PROGRESS).exists():
         result.invalid.append(_LOST_STEPS)
-    _completed(result, job, folder, attempt.allocation.job_id).write(folder)
+    completed(result, job, folder, attempt.allocation.job_id).write(folder)
 
 
-def _completed(result: Result, job: Job, folder: Path, job_id: str | None) -> Result:
+def completed(result: Result, job: Job, folder: Path, job_id: str | None) -> Result:
     """With what only the launch knows, and without the figures that are probably wrong."""
     started = Started.read(folder)
     files = argument_files(job, started.time) if started else {}
