@@ -15,6 +15,7 @@ import json
 import shlex
 import sys
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -130,6 +131,17 @@ class Case:
     def name(self) -> str:
         return "-".join([self.sync, *self.faults])
 
+    def planted_s(self) -> dict[str, float]:
+        """What the sleeps add to a step on two ranks, by cause. Transfers are real."""
+        strength = defaultdict(float, self.faults)
+        compute_s = 0.5 if self.sync == "tp" else 1.0
+        lengths = round(48 * strength["lengths"]) / 48 * (1 + strength["contention"])
+        return {
+            "data": strength["disk"] + strength["storage"],
+            "imbalance": compute_s * (strength["node"] + lengths),
+            "compute": compute_s * strength["contention"] + strength["overhead"] / 2,
+        }
+
     def spec(self, without: str | None = None) -> dict[str, object]:
         faults = {name: size for name, size in self.faults.items() if CAUSES[name] != without}
         placeholders = ["{micro_batch}", "{grad_accum}", "{loader_workers}"]
@@ -189,6 +201,8 @@ class Outcome:
     bottleneck: str | None = None
     unexplained: float | None = None
     """The loss that the four named causes leave."""
+    error: float | None = None
+    """The largest difference between a share and what was planted for it."""
     predicted: float | None = None
     reached: float | None = None
     by_command: bool = False
@@ -204,7 +218,7 @@ class Outcome:
         return abs(self.predicted - self.reached)
 
     def __str__(self) -> str:
-        figures = (self.efficiency, self.unexplained, self.predicted, self.reached)
+        figures = (self.efficiency, self.unexplained, self.error, self.predicted, self.reached)
         cells = "".join(f"{'-' if each is None else f'{100 * each:.1f}':>8}" for each in figures)
         cause = f"{self.bottleneck}{'' if self.is_right else ' (wrong)'}"
         return f"{self.case.name:26}{cause:22}{cells}  {'command' if self.by_command else 'edit'}"
@@ -235,6 +249,9 @@ def trial(fabric: Fabric, folder: Path, outcome: Outcome) -> None:
     point = series.points[-1]
     outcome.efficiency, outcome.bottleneck = point.efficiency, point.bottleneck
     outcome.unexplained = point.loss.shares["other"]
+    if point.time_s and not point.loss.why_incomplete:
+        shares, planted = point.loss.known, case.planted_s()
+        outcome.error = max(abs(shares[cause] - planted[cause] / point.time_s) for cause in planted)
     if not (found := remedies(series)):
         return
     first = found[0]
@@ -254,6 +271,9 @@ def summarize(outcomes: list[Outcome]) -> None:
     whole = [each for each in outcomes if each.unexplained is not None]
     within = sum(abs(each.unexplained or 0) <= 0.02 for each in whole)
     print(f"The four named causes are within 2 points of the loss in {within} of {total}.")
+    errors = [each.error for each in outcomes if each.error is not None]
+    exact = sum(error <= 0.02 for error in errors)
+    print(f"Every share is within 2 points of the sleeps planted for it in {exact} of {total}.")
     print(f"The top cause is right in {sum(each.is_right for each in outcomes)} of {total}.")
     misses = [each.miss for each in outcomes if each.miss is not None]
     near = sum(miss <= 0.05 for miss in misses)
@@ -273,7 +293,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     cases = [case for case in CASES if any(fnmatch(case.name, each) for each in args.patterns)]
-    print(f"{'Case':26}{'Bottleneck':22}  Effic.   Other  Expect     Got  Followed by")
+    print(f"{'Case':26}{'Bottleneck':22}  Effic.   Other   Error  Expect     Got  Followed by")
     preloaded_environment(TORCH)  # Starts the one process that imports torch for all ranks.
     with ExitStack() as stack:
         home = args.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -63,7 +63,7 @@ def _splits_layers(repeat: Repeat) -> bool:
 def _more_accumulation(case: Case, cause: str, factor: int) -> Remedy:
     trial, command = case.trial, None
     message = f"Accumulate {factor} times as many micro-batches a step"
-    if trial and trial.takes(*_ACCUMULATION):
+    if trial and trial.is_weak and trial.takes(*_ACCUMULATION):
         count = trial.job.run.grad_accum * factor
         message = f"Accumulate {count} micro-batches a step"
         command = trial.command(f"accum{count}", {"batch.grad_accum": count})
@@ -84,7 +84,7 @@ def _larger_micro_batch(case: Case, cause: str, factor: int) -> Remedy | None:
     trial, command = case.trial, None
     message = f"Make the micro-batch {factor} times as large"
     effect = f"The global batch grows {factor}-fold."
-    if trial and trial.takes("micro_batch"):
+    if trial and trial.is_weak and trial.takes("micro_batch"):
         run = trial.job.run
         changes: dict[str, JsonValue] = {"batch.per_device": run.micro_batch * factor}
         message = f"Raise the micro-batch to {whole(run.micro_batch * factor)}"
@@ -119,7 +119,7 @@ def _larger_global_batch(case: Case, cause: str, factor: int) -> Remedy | None:
     trial, baseline = case.trial, case.series.baseline
     if not (baseline.metrics.global_batch and case.point.metrics.global_batch):
         return None
-    accumulates = trial is not None and trial.takes(*_ACCUMULATION)
+    accumulates = trial is not None and not trial.is_weak and trial.takes(*_ACCUMULATION)
     most = trial.job.batch.per_device if trial and accumulates else math.inf
     # Without accumulation, the baseline's micro-batch grows beyond any that is known to fit.
     fits = True if accumulates else _fits(case, factor, baseline)
@@ -139,7 +139,9 @@ def _larger_global_batch(case: Case, cause: str, factor: int) -> Remedy | None:
     command, total = None, round(case.point.metrics.global_batch) * factor
     message = f"Raise the global batch {factor}-fold, to {whole(total)}"
     if trial and trial.takes("micro_batch", "global_batch"):
-        changes: dict[str, JsonValue] = {"batch.global": trial.job.run.global_batch * factor}
+        changes: dict[str, JsonValue] = {}
+        if not trial.is_weak:
+            changes["batch.global"] = trial.job.run.global_batch * factor
         if not accumulates:
             changes["batch.per_device"] = trial.job.batch.per_device * factor
         command = trial.command(f"global{total}", changes)

@@ -76,6 +76,8 @@ class Case:
         speedup = _speedup(self.point.measurements, what_if)
         baseline_speedup = _speedup(self.series.baseline.measurements, what_if)
         efficiency = self.point.efficiency * speedup / baseline_speedup
+        # The baseline's noise can leave a small negative share, which is no gain to expect.
+        efficiency = min(efficiency, max(self.point.efficiency, 1))
         return Remedy(
             name, cause, self.point.size, efficiency, speedup, is_upper_bound, message, command
         )

@@ -49,6 +49,11 @@ class Trial:
             for name in placeholders
         )
 
+    @property
+    def is_weak(self) -> bool:
+        """What the spec asked for, which decides the keys that set the batch."""
+        return self.job.run.scaling == "weak"
+
     @cached_property
     def _source(self) -> bytes:
         """The program's command line and files."""

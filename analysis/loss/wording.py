@@ -32,7 +32,7 @@ def _causes(point: Point) -> str:
     named = [shares[0], *(pair for pair in shares[1:] if pair[1] >= NOTABLE)]
     text = listing(f"{share:.0%} {_PHRASES[cause]}" for cause, share in named)
     regained = -sum(share for _, share in shares if share < 0)
-    if regained >= NOTABLE:
+    if round(regained, 2):
         text += f", less {regained:.0%} that the baseline loses to other causes"
     return text
 
@@ -47,12 +47,9 @@ def worth(series: Series, remedy: Remedy) -> str:
 
 
 def best_fix(series: Series, point: Point) -> str | None:
-    """The first remedy at this size, for a reviewer, if it raises the efficiency."""
-    found = remedies(series, point)
+    """For a reviewer: the first remedy with a prediction, if it raises the efficiency."""
+    found = [each for each in remedies(series, point) if not each.is_upper_bound]
     if not found or found[0].efficiency_after < point.efficiency + NOTABLE:
         return None
     best = found[0]
-    bound = "up to" if best.is_upper_bound else "about"
-    return (
-        f"With {best.name}, the efficiency is predicted to be {bound} {best.efficiency_after:.0%}."
-    )
+    return f"With {best.name}, the efficiency is predicted to be about {best.efficiency_after:.0%}."
