@@ -130,6 +130,16 @@ def test_a_run_that_cannot_be_right_ends_with_the_edit_named(cluster, body, file
     assert said in failed.detail
 
 
+def test_a_helper_of_a_guarded_training_may_lack_the_probe(cluster):
+    program = (
+        "import subprocess, sys, torch\n"
+        "torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)\n"
+        "subprocess.run([sys.executable, '-c', 'import time, torch; time.sleep(3)'], env={})"
+    )
+    run = run_script(TASK_PER_GPU, "srun python train.py", train_py=program)
+    assert run(BY_THE_CLOCK | {"grid.nodes": 1}).done
+
+
 def test_strong_scaling_is_told_by_the_batch_that_ran(cluster):
     program = Path("main.py")
     run = run_script(ONE_NODE.replace("-n 1", "-n 2"), "srun python main.py")

@@ -15,7 +15,8 @@ from hpcbench.probe.settings import PROGRESS
 
 def note_unguarded_process(attempt: Path) -> None:
     """Refuse the run if a process on this node has loaded torch without the probe and its guard."""
-    if (attempt / PROGRESS).exists():
+    # From then on the training is known to have both. MLflow, for one, starts helpers without.
+    if (attempt / FOLDER / MARKS / "trained").exists() or (attempt / PROGRESS).exists():
         return
     for process in _job_processes():
         with suppress(OSError, psutil.Error):
