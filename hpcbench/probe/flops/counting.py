@@ -67,8 +67,9 @@ class FlopCounter(TorchDispatchMode):
             return args[0].fake_device
         # A DTensor has the shape of all ranks' parts. Its operator comes back with this rank's.
         if any(kind.__name__ in _DISTRIBUTED for kind in types):
-            places = (place for each in args for place in getattr(each, "placements", ()))
-            self._split_operator = None if all(each.is_replicate() for each in places) else func
+            # It may come back in between, with the result of a collective that is under way.
+            if places := [place for each in args for place in getattr(each, "placements", ())]:
+                self._split_operator = None if all(each.is_replicate() for each in places) else func
             return NotImplemented
         kwargs = kwargs or {}
         # The script's own function modes have seen this call, and must not see it again.
