@@ -129,7 +129,11 @@ def replicas_with_the_same_data():
 def context_parallel():
     mesh = grid("dp", "cp")
     halves = (batch.chunk(2, 1)[mesh["cp"].get_local_rank()] for batch in batches(RANK // 2, 2))
-    train(fully_shard(nn.Sequential(*layers()), mesh=init_device_mesh("cpu", (4,))), halves)
+    model = fully_shard(nn.Sequential(*layers()), mesh=init_device_mesh("cpu", (4,)))
+    # In place of the keys and values that attention passes between a sequence's ranks.
+    group = mesh["cp"].get_group()
+    model[1].register_forward_pre_hook(lambda *_: dist.all_reduce(torch.ones(WIDTH), group=group))
+    train(model, halves)
 
 
 def run_pipeline(kind, modules, stages, data, group=None):
