@@ -187,7 +187,7 @@ def _watch(
         if launcher.returncode is not None or output.poll():
             return None
         if job.workload.sbatch:
-            note_unguarded_process(folder)
+            note_unguarded_process(folder, job.workdir)
         if marks.refusal(folder):
             return "edit"
         # The import of an image is silent, and can take longer than any hang timeout.

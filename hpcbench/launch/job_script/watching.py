@@ -13,14 +13,14 @@ from hpcbench.probe.job_script.marks import FOLDER, MARKS, REFUSAL
 from hpcbench.probe.settings import PROGRESS
 
 
-def note_unguarded_process(attempt: Path) -> None:
+def note_unguarded_process(attempt: Path, submit_dir: str) -> None:
     """Refuse the run if a process on this node has loaded torch without the probe and its guard."""
-    # From then on the training is known to have both. MLflow, for one, starts helpers without.
+    # From then on the training is known to have both, and may start helpers without.
     if (attempt / FOLDER / MARKS / "trained").exists() or (attempt / PROGRESS).exists():
         return
     for process in _job_processes():
         with suppress(OSError, psutil.Error):
-            if _is_unguarded(process):
+            if _is_unguarded(process) and not _is_another_jobs(process, submit_dir):
                 message = (
                     "the script's Python started without hpcbench's probe, so it was ended before "
                     "it could change any file. Put `env PYTHONPATH=$PYTHONPATH` directly before "
@@ -37,6 +37,11 @@ def _is_unguarded(process: psutil.Process) -> bool:
     # A process closes its files as it ends, and so does a fork that is about to start a program.
     is_fork = process.cmdline() == psutil.Process(process.ppid()).cmdline()
     return not is_fork and _has_torch(process)
+
+
+def _is_another_jobs(process: psutil.Process, submit_dir: str) -> bool:
+    """Where several clusters share a machine, so may their jobs' ids."""
+    return process.environ().get("SLURM_SUBMIT_DIR", submit_dir) != submit_dir
 
 
 def _has_torch(process: psutil.Process) -> bool:
