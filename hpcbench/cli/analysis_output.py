@@ -9,6 +9,9 @@ from hpcbench.analysis.budget import billing_of
 from hpcbench.analysis.caveats import BUILT_IN
 from hpcbench.analysis.forecasting.next_runs import next_runs
 from hpcbench.analysis.formatting import sources
+from hpcbench.analysis.loss.document import loss_table
+from hpcbench.analysis.loss.remedies import remedies
+from hpcbench.analysis.loss.wording import worth
 from hpcbench.analysis.measurements import TOKENS
 from hpcbench.analysis.points import SLOW_NETWORK
 from hpcbench.analysis.reporting import advice, describing, tables
@@ -51,6 +54,9 @@ def show_tables(analysis: Analysis) -> None:
         measure = "throughput" if series.setup.rate == TOKENS else measure
         show(tables.scaling_table([series]).only((measure, *_SCALING_KEYS)))
         show(tables.detail_table([series], tables.LOSSES))
+        if (lost := loss_table(series)).groups:
+            say("The lost efficiency by cause, as shares of the ideal throughput:")
+            show(lost)
     if key := tables.flag_key(analysis.series):
         say(f"{key}\n")
     series = analysis.headline
@@ -77,6 +83,12 @@ def show_advice(analysis: Analysis) -> None:
             say(sentence, indent=2)
     if (more := len(analysis.leads) - _MOST_LINES) > 0:
         say(f"And {more:,} more series, which the PDF and --json list in full.")
+    if fixes := remedies(analysis.headline):
+        print(f"\n{styled('What to change', 'bold')}")
+    for fix in fixes:
+        say(f"- {worth(analysis.headline, fix)}", indent=2)
+        if fix.command:
+            print(_continued(fix.command))
     if runs := next_runs(analysis.headline):
         print(f"\n{styled('Measure next', 'bold')}")
     for run in runs:

@@ -103,7 +103,7 @@ def test_variants_are_drawn_by_speed_and_none_is_dropped_in_silence(tmp_path):
     batches = list(range(4, 60, 4))
     simulated_campaign(tmp_path, grid={"gpus": [1, 2], "vary": {"batch.per_device": batches}})
     document = scaling_document(analyze(tmp_path, budget=BUDGET))
-    scaling, _, breakdown = document.figures.values()
+    scaling, _, _, breakdown = document.figures.values()
     assert scaling.axes[0].get_ylabel() == "Throughput (tokens/s)"
     assert [axes.get_ylabel() for axes in breakdown.axes[1:]] == [
         "Lost to communication",
