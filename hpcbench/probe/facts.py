@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from hpcbench.atomic_files import write_atomic, write_once
 from hpcbench.findings import Finding
 from hpcbench.probe.records import Checkpoint, Operator, StageMemory
-from hpcbench.probe.sensors.nvml import NvmlReading
+from hpcbench.probe.sensors.gpu_use import GpuReading
 from hpcbench.probe.settings import FACTS
 from hpcbench.probe.stopping import MIN_WARMUP, warmup_of
 from hpcbench.probe.timeline import PAUSES, StepSeries
@@ -132,7 +132,7 @@ class RankReport:
     checkpoint_error: str | None = None
     saves: dict[int, tuple[float, dict[str, int]]] = field(default_factory=dict)
     """The script's own checkpoints, by step: the time, and each file's size."""
-    gpu_samples: list[NvmlReading] = field(default_factory=list)
+    gpu_samples: list[GpuReading] = field(default_factory=list)
     memory: dict[str, StageMemory] = field(default_factory=dict)
     operators: list[Operator] = field(default_factory=list)
     traces: list[str] = field(default_factory=list)

@@ -23,8 +23,8 @@ from hpcbench.probe.progress import Progress
 from hpcbench.probe.rank_sync import RankSync
 from hpcbench.probe.sensors import deadline, environment, loaders
 from hpcbench.probe.sensors.devices import Device, find_device
+from hpcbench.probe.sensors.gpu_use import Monitor
 from hpcbench.probe.sensors.memory import MemoryStages
-from hpcbench.probe.sensors.nvml import Monitor
 from hpcbench.probe.sensors.tracing import Tracer
 from hpcbench.probe.settings import STOPPED, Settings
 from hpcbench.probe.stopping import MIN_WARMUP, StepHistory, StopDecision
@@ -323,8 +323,8 @@ class Measurement:
         self._rank_sync.look_for_group()
         if self.settings and not self.settings.requires_steps:
             self._start_progress(self.settings)  # from now on, the program is timed by its steps
-        if self.settings and self._device and self._device.kind == "cuda" and self._device.uuid:
-            self._monitor = Monitor(self._device.uuid)
+        if self.settings and self._device:
+            self._monitor = self._device.monitor()
         if self.settings and self._rank_sync.size > 1:
             from hpcbench.probe.sensors.placement import find_groups  # it loads torch
 
@@ -386,7 +386,7 @@ class Measurement:
         if self._collector:
             report.gc_s = self._collector.stop()
         if self._monitor:
-            report.gpu_samples, report.driver = self._monitor.stop(), self._monitor.driver
+            report.gpu_samples, report.driver = self._monitor.stop(), self._monitor.gpu.driver
         if self.settings:
             self._memory.enter(None)
             if self._model:

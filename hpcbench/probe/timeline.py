@@ -34,6 +34,9 @@ class Clock:
     def host_now(self) -> Any:
         """The host's moment on the device's clock; None where the two are the same."""
 
+    def follow_stream(self, *, unless_default: bool) -> None:
+        """From now on, take the time on the stream that the script is using."""
+
     def keep(self, value: Any) -> Any:
         """A number or a one-element tensor, as something that `float` can read after its step."""
         return value.item() if hasattr(value, "item") else value
@@ -55,9 +58,16 @@ class CudaClock(Clock):
         import torch
 
         torch.cuda.synchronize(index)
-        stream, self._idle = torch.cuda.current_stream(index), torch.cuda.Stream(index)
+        self._current = partial(torch.cuda.current_stream, index)
+        self._stream, self._default = self._current(), torch.cuda.default_stream(index)
+        self._idle = torch.cuda.Stream(index)
         self._event = partial(torch.cuda.Event, enable_timing=True)
-        self.now = lambda: stream.record_event(self._event())
+        self.now = lambda: self._stream.record_event(self._event())
+
+    def follow_stream(self, *, unless_default: bool) -> None:
+        stream = self._current()
+        if not (unless_default and stream == self._default):
+            self._stream = stream
 
     def between(self, start: Any, end: Any) -> float:
         start.synchronize()
@@ -111,6 +121,8 @@ class Timeline:
 
     def mark(self, lap: Lap) -> None:
         """Book the time since the previous mark as `lap`."""
+        if lap == "backward":  # a script may train on another stream than it loads data on
+            self._clock.follow_stream(unless_default=False)
         self._marks.append((lap, self._clock.now()))
         if lap == "forward" and self._launched is None:
             self._launched = self._clock.host_now()
@@ -132,6 +144,7 @@ class Timeline:
     def close_step(self, samples: Any, tokens: Any, loss: Any, skipped: Any) -> None:
         keep = self._clock.keep
         values = [keep(samples), keep(tokens), keep(loss), keep(skipped)]
+        self._clock.follow_stream(unless_default=True)
         self.mark("other")
         self._unread.append((self._marks, values, self._launched))
         self._last_marks, self._marks, self._launched = self._marks, [], None

@@ -96,6 +96,14 @@ def cpus_near_gpu(index: int) -> list[int]:
     return []
 
 
+def pci_folder(index: int) -> Path | None:
+    """Where the kernel shows one of torch's GPUs."""
+    with suppress(OSError, RuntimeError):
+        address = _pci_address(index)
+        return _PCI_DEVICES / address if address else None
+    return None
+
+
 def _pci_address(index: int) -> str | None:
     """A GPU's name under /sys/bus/pci/devices."""
     import torch

@@ -10,7 +10,7 @@ from hpcbench.launch.results.metrics import Figures, cores_of
 from hpcbench.launch.results.replicas import STATE_IT
 from hpcbench.launch.results.whole_counts import miscounts
 from hpcbench.probe.facts import RankReport
-from hpcbench.probe.sensors.nvml import usage
+from hpcbench.probe.sensors.gpu_use import usage
 from hpcbench.probe.step_statistics import drift, relative_error
 from hpcbench.store.doubts import MOST_SKIPPED
 from hpcbench.store.job import Job

@@ -12,7 +12,7 @@ from hpcbench.launch.results.replicas import Replicas
 from hpcbench.launch.results.whole_counts import usual_samples
 from hpcbench.probe.facts import Notes, RankReport, RankWindow, total, usable_warmup
 from hpcbench.probe.records import Exchange
-from hpcbench.probe.sensors.nvml import usage
+from hpcbench.probe.sensors.gpu_use import total_energy_j, usage
 from hpcbench.probe.step_statistics import relative_error
 from hpcbench.probe.timeline import PAUSES
 from hpcbench.spec.measure import Measure
@@ -200,7 +200,7 @@ class Figures:
         gpus = [usage(report.gpu_samples, self.window_s) for report in self.reports]
         return Metrics(
             gpu_utilization=_over(total(gpu.utilization for gpu in gpus), len(gpus)),
-            energy_j=total(gpu.energy_j for gpu in gpus),
+            energy_j=total_energy_j(gpus, self.reports[0].device_name or ""),
             queued_s=self.slowest.queued_s(),
         )
 

@@ -23,7 +23,8 @@ _TFLOPS: dict[str, tuple[float, float | None, float, float | None]] = {
     r"H100 NVL|H200 NVL": (60, 417.5, 835.5, 835.5),
     r"B200": (80, 1125, 2250, 2250),
     r"GB200": (80, 1250, 2500, 2500),  # One of its two GPUs, from stas00/ml-engineering.
-    r"MI250X": (23.95, None, 191.5, 191.5),  # One of its two dies, which SLURM counts as a GPU.
+    # One of its two dies, which SLURM counts as a GPU. In fp32, that of its matrix cores.
+    r"MI250X": (47.9, None, 191.5, 191.5),
     r"MI300A( ACCELERATOR)?": (122.6, 490.3, 980.6, 980.6),  # The MI300X's, for 228 of 304 CUs.
     r"MI300X": (163.4, 653.7, 1307.4, 1307.4),
 }

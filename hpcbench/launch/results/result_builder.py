@@ -11,7 +11,7 @@ from hpcbench.launch.results.network_use import assess_network
 from hpcbench.launch.results.pauses import pauses_of
 from hpcbench.probe.facts import RankReport
 from hpcbench.probe.records import Checkpoint, StageMemory
-from hpcbench.probe.sensors.nvml import ENERGY_SPAN_S
+from hpcbench.probe.sensors.gpu_use import ENERGY_SPAN_S
 from hpcbench.probe.summary import NO_STEP, margin, speed_lines
 from hpcbench.store.job import Job
 from hpcbench.store.result import Asked, Metrics, Result
@@ -128,9 +128,11 @@ def _unknown(figures: Figures, metrics: Metrics) -> dict[str, str]:
             else "the FLOPs were not counted; set workload.flops_per_sample"
         )
         if not reports[0].gpu_samples:
-            reasons["energy_j"] = "NVML gave no reading of this GPU"
+            reasons["energy_j"] = "the driver gave no reading of this GPU"
         elif figures.window_s < ENERGY_SPAN_S + 1:
-            reasons["energy_j"] = f"NVML's counter needs a window of over {ENERGY_SPAN_S} s"
+            reasons["energy_j"] = f"it needs a window of over {ENERGY_SPAN_S} s"
+        else:
+            reasons["energy_j"] = "a GPU reports no power, or shares its sensor with an unused one"
     return {key: reason for key, reason in reasons.items() if getattr(metrics, key) is None}
 
 

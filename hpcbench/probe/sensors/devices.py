@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hpcbench.cluster.kit.topology import pci_folder
+from hpcbench.probe.sensors.gpu_use import Amdgpu, Monitor, Nvml
 from hpcbench.probe.timeline import Clock, CudaClock, MpsClock
 
 if TYPE_CHECKING:
@@ -60,6 +62,15 @@ class Device:
         clock = MpsClock() if self.kind == "mps" else Clock()
         clock.now()
         return clock
+
+    def monitor(self) -> Monitor | None:
+        """Start to sample a GPU's energy and utilisation, if the GPU can be identified."""
+        if self.kind != "cuda":
+            return None
+        if sys.modules["torch"].version.hip:
+            folder = pci_folder(self.index)
+            return Monitor(Amdgpu(folder)) if folder else None
+        return Monitor(Nvml(self.uuid)) if self.uuid else None
 
     def reserved_bytes(self) -> int:
         """What torch's caching allocator holds. While that grows, steps are slower."""

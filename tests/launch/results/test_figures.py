@@ -13,7 +13,7 @@ from hpcbench.launch.results import checks
 from hpcbench.launch.results.metrics import Figures
 from hpcbench.launch.results.peaks import peak_flops_per_s
 from hpcbench.probe.facts import Communication, Notes, RankReport
-from hpcbench.probe.sensors.nvml import NvmlReading
+from hpcbench.probe.sensors.gpu_use import GpuReading
 from hpcbench.probe.timeline import StepSeries
 from hpcbench.spec.measure import Measure
 from hpcbench.store import result
@@ -101,8 +101,8 @@ def test_latency_percentiles_agree_with_numpy(times):
 
 
 def test_energy_and_utilisation_cover_the_window_and_all_gpus():
-    idle = [NvmlReading(40, 0, 0, 1), NvmlReading(35, 250, 0, 1)]
-    busy = [NvmlReading(age, 9000 - 300 * age, 0.9, 1) for age in (28, 20, 10, 1)]
+    idle = [GpuReading(40, 0, 0, 1), GpuReading(35, 250, 0, 1)]
+    busy = [GpuReading(age, 9000 - 300 * age, 0.9, 1) for age in (28, 20, 10, 1)]
     found = metrics(report(0, gpu_samples=idle + busy), report(1, gpu_samples=busy))
     assert (found.energy_j, found.gpu_utilization) == pytest.approx((2 * 300 * 30, 0.9))
     assert metrics(report(0, gpu_samples=busy), report(1)).energy_j is None
@@ -132,7 +132,7 @@ def test_a_trace_that_was_asked_for_and_not_written(tmp_path):
         ({"device_name": "NVIDIA A40"}, [], ["mixed-devices"]),
         ({"device": None}, [], ["device"]),
         ({"end": 20}, [], ["uneven"]),
-        ({"gpu_samples": [NvmlReading(1, None, None, 2)]}, [], ["other-processes"]),
+        ({"gpu_samples": [GpuReading(1, None, None, 2)]}, [], ["other-processes"]),
         ({"series": {"skipped": [True] + [False] * 29}}, [], ["skipped-steps"]),
         ({"series": {"time_s": [1 + step / 100 for step in range(30)]}}, [], ["drift"]),
     ],
