@@ -99,6 +99,8 @@ class StepCounter:
         self._waiting = 0
         """The calls of this step that have hooks, and no gradient yet."""
         self._steps_without_count = 0
+        self._last_step: tuple[int, int | None, Any] = 0, None, None
+        """Its passes, samples and tokens."""
         self._sample_is = self._token_is = ""
         self._other_calls: list[Call] = []
         self._source = "model"
@@ -254,7 +256,22 @@ class StepCounter:
         self._fetched, self.calls, self._other_calls, self.open = [], [], [], None
         self._held, self._waiting = None, 0
         self.flops.end_step(samples or 0, elements, len(passes), shapes)
+        self._last_step = len(passes), samples, tokens
         return samples, tokens
+
+    def end_replayed_step(self, passes: int) -> tuple[int | None, Any]:
+        """A CUDA graph has the shapes of the steps that were run before it was captured."""
+        passes_then, samples, tokens = self._last_step
+        if passes != passes_then:
+            samples = tokens = None
+        if self.flops.counting:
+            self.flops.counting.give_up("the counted step was the replay of a CUDA graph")
+            self.flops.end_step(0, 0, 0, [])
+        self._steps_without_count += samples is None
+        self.counts.given.append(sum(self._fetched))
+        self._fetched = []
+        # A count of what a mask keeps is that of one batch alone.
+        return samples, tokens if isinstance(tokens, int) else None
 
     @property
     def knows_samples(self) -> bool:

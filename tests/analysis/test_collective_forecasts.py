@@ -1,9 +1,9 @@
 """Forecasts for sharded and tensor-parallel jobs, from the collectives that their runs made."""
 
 import pytest
-from support.results import empty_campaign, finish
 
 from hpcbench.analysis import analyze
+from support.results import empty_campaign, finish
 
 PER_NODE, LINK, NVLINK, GIB = 4, 5e9, 1e11, 2**30
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 import torch
 
 from support import simulated_cuda
+from support.simulated_cuda.streams import Event
 
 gpu = simulated_cuda.install()
 
@@ -28,7 +29,49 @@ def second_stream(model, optimizer, batches):
         yield stream.busy_until
 
 
+class Graph:
+    """`torch.cuda.CUDAGraph`. A capture takes no time, and nothing may be timed inside it."""
+
+    def capture_begin(self):
+        self.before = gpu.kernels, gpu.kernel_s, Event.record
+        gpu.kernel_s, Event.record = 0, lambda *_: gpu.fault("an event inside a capture")
+
+    def capture_end(self):
+        kernels, gpu.kernel_s, Event.record = self.before
+        self.kernels = gpu.kernels - kernels
+
+    def replay(self):
+        gpu.stream.launch(self.kernels * gpu.kernel_s)
+
+
+def graph(model, optimizer, batches, *, with_update=True):
+    """As torch's manual has it: warm-up on a second stream, the capture, and then replays."""
+    inputs, stream, captured = torch.randn(ROWS, WIDTH).cuda(), torch.cuda.Stream(), Graph()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(inputs).sum().backward()
+            optimizer.step()
+    torch.cuda.current_stream().wait_stream(stream)
+    captured.capture_begin()
+    model(inputs).sum().backward()
+    if with_update:
+        optimizer.step()
+    captured.capture_end()
+    for batch in batches:
+        inputs.copy_(batch.pin_memory(), non_blocking=True)
+        captured.replay()
+        if not with_update:
+            optimizer.step()
+        yield gpu.stream.busy_until
+
+
+def graph_without_update(*arguments):
+    return graph(*arguments, with_update=False)
+
+
 def attempt(folder):
+    torch.cuda.CUDAGraph = Graph
     session.start()
     model = torch.nn.Linear(WIDTH, WIDTH).cuda()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

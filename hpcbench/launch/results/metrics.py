@@ -252,7 +252,9 @@ class Figures:
 
     def _laps(self, name: str) -> list[float] | None:
         """A part of each step, from one rank at a time, so that the parts add up to a step."""
-        if self.slowest.laps(name) is None:
+        own = self.slowest.laps(name)
+        # The replay of a CUDA graph has no phases, though the steps before its capture had.
+        if own is None or (name in ("forward", "backward", "optimizer") and not any(own)):
             return None
         columns = (window.report.series.laps.get(name) for window in self._last_to_start)
         return [column[step] if column else 0.0 for step, column in enumerate(columns, self.warmup)]

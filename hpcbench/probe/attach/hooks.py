@@ -29,6 +29,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hpcbench.probe.attach import libraries
 from hpcbench.probe.attach.checkpoints import SaveWatcher
+from hpcbench.probe.attach.cuda_graphs import hook_graphs
 from hpcbench.probe.sensors.batches import LoaderPass
 from hpcbench.probe.settings import Settings
 
@@ -61,16 +62,19 @@ class TorchHooks:
         """Calls and fetches in progress. What they call in turn is not the script's doing."""
         self._in_backward = False
         self._in_update = self._backwards = self._steps_then = 0
+        self._captured_backwards: int | None = None
+        """Counted while the script captures a CUDA graph."""
         self._updated: Any = None
         self._found_inf: Any = None
         self._called: WeakSet[Module] = WeakSet()
         self._watched: WeakSet[Module] = WeakSet()
-        self.saves = SaveWatcher(self._listener)
+        self.saves = SaveWatcher(self.listener)
         self._module_call = self._module_hook()
         self._hook_models()
         self._hook_backward()
         self._hook_optimizers()
         self._hook_loaders()
+        hook_graphs(self)
         libraries.hook_savers(self, torch.serialization)
         self.patch(torch, "save", lambda _: torch.serialization.save)
 
@@ -100,9 +104,24 @@ class TorchHooks:
             owner, name, wrapper if hasattr(wrapper, "__wrapped__") else wraps(original)(wrapper)
         )
 
-    def _listener(self) -> LoopWatcher | None:
+    def listener(self) -> LoopWatcher | None:
         """The loop, if this event is one of its own."""
         return None if self._ignoring or threading.get_ident() != self._thread else self.loop
+
+    def begin_capture(self) -> None:
+        """A capture inside a call, as `torch.compile` makes, is no concern of the loop's."""
+        if self.listener() and not self._inside:
+            self._ignoring, self._captured_backwards = True, 0
+
+    def end_capture(self) -> tuple[int, bool]:
+        """The backward passes that were captured, and whether an update was."""
+        backwards, self._captured_backwards = self._captured_backwards, None
+        if backwards is None or self.loop is None:
+            return 0, False
+        has_update = self._updated is not None
+        self._ignoring, self._updated = False, None
+        self.loop.pause("setup")
+        return backwards, has_update
 
     # Models
 
@@ -155,7 +174,7 @@ class TorchHooks:
 
         def wrap_eval(eval_: Any) -> Any:
             def eval_and_watch(module: Module) -> Any:
-                if not is_compiling() and not self._inside and self._listener():
+                if not is_compiling() and not self._inside and self.listener():
                     self._expect_validation()
                 return eval_(module)
 
@@ -180,7 +199,7 @@ class TorchHooks:
             return call(*args, **kwargs)
 
     def _call(self, callee: Any, run: Any, args: Any, kwargs: Any, *, direct: bool = False) -> Any:
-        loop = self._listener()
+        loop = self.listener()
         # A module without inputs is no model, and may be a trainer that holds the whole loop.
         if loop is None or self._inside or not (args or kwargs):
             return run(*args, **kwargs)
@@ -232,10 +251,13 @@ class TorchHooks:
         # `backward` and `grad` both come to the engine, however the script imported them.
         def wrap(engine: Any) -> Any:
             def watched_engine(*args: Any, **kwargs: Any) -> Any:
+                accumulates = kwargs.get("accumulate_grad", args[6:] and args[6])
+                if accumulates and self._captured_backwards is not None:
+                    self._captured_backwards += 1
                 if self._ignoring or self._in_backward or threading.get_ident() != self._thread:
                     return engine(*args, **kwargs)
                 loop = self.loop
-                if kwargs.get("accumulate_grad", args[6:] and args[6]):
+                if accumulates:
                     self._count_backward()
                     if loop and not self._ignoring:
                         loop.before_backward(args[0] if args else kwargs.get("tensors", ()))
@@ -307,7 +329,7 @@ class TorchHooks:
             if self.on_next_update:
                 self.on_next_update()
             self._in_update += 1
-            if self._in_update == 1 and not self._in_backward and (loop := self._listener()):
+            if self._in_update == 1 and not self._in_backward and (loop := self.listener()):
                 loop.before_update()
 
         def after(optimizer: Any, *_: Any, ran: bool = True) -> None:
@@ -316,7 +338,7 @@ class TorchHooks:
                 # A fused optimizer is called even after an overflow, and skips it on the device.
                 self._found_inf = getattr(optimizer, "found_inf", False)
             self._updated = optimizer
-            if not self._in_update and not self._in_backward and (loop := self._listener()):
+            if not self._in_update and not self._in_backward and (loop := self.listener()):
                 self._report_update(loop)
 
         before, after = never_compiled(before), never_compiled(after)
@@ -367,7 +389,7 @@ class TorchHooks:
         # The iterator's methods, because subclasses of DataLoader replace its `__iter__`.
         def wrap_start(start: Any) -> Any:
             def watched_start(batches: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-                if (loop := self._listener()) and not self._inside:
+                if (loop := self.listener()) and not self._inside:
                     loop.before_new_pass(loader)
                 start(batches, loader, *args, **kwargs)
                 batches._hpcbench_pass = LoaderPass(loader)
@@ -384,7 +406,7 @@ class TorchHooks:
         self.patch(_BaseDataLoaderIter, "__next__", wrap_next)
 
     def _fetch(self, loader_pass: LoaderPass | None, advance: Any, batches: Any) -> Any:
-        loop = self._listener()
+        loop = self.listener()
         if loop is None or loader_pass is None or self._inside:
             return advance(batches)
         earlier = loop.before_fetch(loader_pass)

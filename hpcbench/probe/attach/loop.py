@@ -54,6 +54,7 @@ class LoopWatcher:
         self._update_names: dict[str, None] = {}
         self._backwards_in_update: int | None = None
         self._skipped: Any = False
+        self._replayed_passes = 0
 
         self._training_data: set[int] = set()
         """The ids of the datasets that were trained on. A script may make new loaders for them."""
@@ -179,6 +180,8 @@ class LoopWatcher:
         self._begin()
         if self.paused or self._undecided:
             self._resume()
+        if flops := self.flops.counting:
+            flops.before_backward(roots)
         self._enter("backward")
         self._end_span()
         self._counter.backward()
@@ -202,6 +205,20 @@ class LoopWatcher:
         else:
             self._backwards_in_update += 1
             self._enter("optimizer")
+
+    # CUDA graphs
+
+    def before_replay(self) -> None:
+        self._begin()
+        self._resume()
+        self._take_batches_on_trial(())
+        self._enter("other")
+
+    def after_replay(self, backward_passes: int, has_update: bool) -> None:
+        self._replayed_passes += backward_passes
+        self._trained = self._trained or backward_passes > 0
+        if has_update and self._trained:
+            self._end_step()
 
     # The optimizers
 
@@ -404,7 +421,11 @@ class LoopWatcher:
         if self._on_trial or len(self._counter.calls) > 1:
             self._leave_out_validation()
         self._log.events.clear()
-        samples, tokens = self._counter.end_step(decide=self.searching)
+        if self._replayed_passes:
+            samples, tokens = self._counter.end_replayed_step(self._replayed_passes)
+            self._replayed_passes = 0
+        else:
+            samples, tokens = self._counter.end_step(decide=self.searching)
         skipped, self._skipped = self._skipped, False
         self._trained = self._fresh_batch = False
         self._since_lead.clear()

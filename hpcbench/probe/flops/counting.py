@@ -47,6 +47,9 @@ class FlopCounter(TorchDispatchMode):
     their decompositions, and its module hooks make `torch.autograd.grad` raise.
     """
 
+    supports_higher_order_operators = True
+    """Or torch would raise at FlexAttention or `torch.cond`."""
+
     def __init__(self, *, on_real_step: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._on_real_step = on_real_step
@@ -65,6 +68,10 @@ class FlopCounter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is DEVICE_QUERY and hasattr(args[0], "fake_device"):
             return args[0].fake_device
+        if not hasattr(func, "overloadpacket"):
+            # What such an operator runs is out of sight, and FlexAttention skips masked blocks.
+            self.missed = str(func)
+            return func(*args, **(kwargs or {}))
         # A DTensor has the shape of all ranks' parts. Its operator comes back with this rank's.
         if any(kind.__name__ in _DISTRIBUTED for kind in types):
             # It may come back in between, with the result of a collective that is under way.
@@ -168,6 +175,8 @@ def _flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int | None:
     # torch has no formula for the CPU's fused attention, and its others count recomputation.
     if _FUSED_ATTENTION.match(name):
         return 2 * _attention(*args[1:4]) if name.endswith("backward") else _attention(*args[:3])
+    if re.search(r"_scaled_(grouped_)?mm", name):
+        return None  # in fp8, a device has another peak, so these cannot be added to the others
     formula = _torch_formula(operator)
     if formula is None:
         return None if _MULTIPLIES.search(name) else 0

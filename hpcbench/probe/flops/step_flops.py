@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from hpcbench.probe.flops.counting import FlopCounter, Product, count_on_copy
 from hpcbench.probe.flops.fake_tensors import to_host
+from hpcbench.probe.flops.hidden_kernels import watch_functions, watching_triton
 from hpcbench.probe.flops.scaling import Shapes, growth
 from hpcbench.probe.sensors.model_search import unwrapped
 from hpcbench.probe.sensors.placement import fingerprint
@@ -173,7 +174,10 @@ class StepFlops:
         if not was_active:
             counter.in_call = 0
         try:
-            with nullcontext() if was_active else counter:
+            with ExitStack() as stack:
+                if not was_active:
+                    stack.enter_context(counter)
+                    stack.enter_context(watching_triton(self._cannot_count))
                 yield
         finally:
             counter.in_backward, self._active = was_backward, was_active
@@ -215,6 +219,13 @@ class StepFlops:
             args, kwargs = tree_map_only(torch.Tensor, to_host, (args, kwargs))
             self._calls.append((model, args, kwargs, elements))
 
+    def before_backward(self, roots: Any) -> None:
+        if not (self.on_copy or self.failure):
+            watch_functions(roots, lambda: self._counter.total, self._cannot_count)
+
+    def _cannot_count(self, what: str) -> None:
+        self._counter.missed = what
+
     def backward_within_call(self) -> None:
         if not (self._active or self.on_copy):
             self.give_up("a step begins inside a module's call, as in a GAN under Lightning")
@@ -234,7 +245,7 @@ class StepFlops:
     def _counted(self) -> float:
         counter = self._counter
         if counter.missed:
-            self.failure = f"torch has no FLOP formula for {counter.missed}"
+            self.failure = f"there is no FLOP formula for {counter.missed}"
         elif counter.backward_total > 0.675 * counter.total:
             # A backward pass needs at most twice the work of its forward pass.
             self.failure = "part of the forward pass runs outside an nn.Module"
