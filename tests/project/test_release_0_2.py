@@ -15,7 +15,7 @@ from pypdf import PdfReader
 import hpcbench
 from hpcbench.store.folder import Campaign
 from support.public_names import json_of
-from support.released import differences
+from support.released import differences, take_out_failures
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "release-0.2.0"
 FOLDERS = {
@@ -35,12 +35,6 @@ def moved_away_from_slurm(tmp_path, monkeypatch):
 
 def released(name, command):
     return json.loads((FIXTURES / "expected" / f"{name}-{command}.json").read_text())
-
-
-def take_out_failures(row):
-    useful = row["wall_hours"] + row["startup_hours"]
-    for key in ("node_hours", "core_hours", "request"):
-        row[key] *= useful / (useful + row["lost_hours"])
 
 
 @pytest.mark.parametrize("name", FOLDERS)

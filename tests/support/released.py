@@ -37,3 +37,10 @@ def differences(released, today):
         if now.get(path, "missing") != pytest.approx(value):
             found[path] = (value, now.get(path, "missing"))
     return found
+
+
+def take_out_failures(row):
+    """From a row of today's budget, the work lost to failures, which releases did not count."""
+    useful = row["wall_hours"] + row["startup_hours"]
+    for key in ("node_hours", "core_hours", "request"):
+        row[key] *= useful / (useful + row["lost_hours"])

@@ -14,9 +14,7 @@ from typing import Any
 
 from torch.autograd.function import BackwardCFunction
 
-_MULTIPLIES = re.compile(
-    r"(?i)attn|attention|linear|matmul|gemm|mlp|conv\d|scan|graphed"
-)
+_MULTIPLIES = re.compile(r"(?i)attn|attention|linear|matmul|gemm|mlp|conv\d|scan|graphed")
 
 
 @contextmanager
