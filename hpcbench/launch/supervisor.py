@@ -62,18 +62,15 @@ def run_program(attempt: RunningAttempt) -> Ending:
         refusal = protection.refusal(folder)
     finally:
         protection.clean_up(folder)
-    if refusal and not (folder / RESULT).exists():
-        return Ending(1, "protected-file", refusal)
-    if (needed_edit := marks.refusal(folder)) and not (folder / RESULT).exists():
-        return Ending(1, "edit", needed_edit)
-    if output.record(stopped):
+    needed_edit = marks.refusal(folder)
+    if refusal or needed_edit:
+        status, stopped = status or 1, "protected-file" if refusal else "edit"
+    elif output.record(stopped):
         status, stopped = 0, None
     exited_with_0 = status == 0 and not stopped
-    if not (folder / RESULT).exists():
-        reports = rank_reports.last_reports(folder, job.run.gpus, exited_with_0=exited_with_0)
-        if reports:
-            _record_steps(attempt, reports)
-    shutil.rmtree(folder / FACTS, ignore_errors=True)
+    _record_last_reports(attempt, exited_with_0=exited_with_0)
+    if (refusal or needed_edit) and not (folder / RESULT).exists():
+        return Ending(1, stopped, refusal or needed_edit or "")
     if re.search(attempt_files.MEMORY_KILL, attempt_files.read_ends(folder / LAUNCH_LOG)):
         # The program may have gone on without the process that was killed.
         with suppress(FileNotFoundError):
@@ -200,6 +197,16 @@ def _watch(
             return "hang"
         if enforces_limit and awake_s > job.resources.time_s:
             return "time-limit"
+
+
+def _record_last_reports(attempt: RunningAttempt, *, exited_with_0: bool) -> None:
+    """A window that was measured counts, whatever ended the program after it."""
+    folder, ranks = attempt.folder, attempt.job.run.gpus
+    if not (folder / RESULT).exists():
+        reports = rank_reports.last_reports(folder, ranks, exited_with_0=exited_with_0)
+        if reports:
+            _record_steps(attempt, reports)
+    shutil.rmtree(folder / FACTS, ignore_errors=True)
 
 
 def _record_steps(attempt: RunningAttempt, reports: Sequence[RankReport]) -> None:

@@ -103,7 +103,7 @@ class CallLog(ExitStack):
 
     def open(self) -> None:
         # Dropping a library removes its kernels.
-        libraries = [torch.library.Library("c10d", "IMPL")]  # type: ignore[no-untyped-call]
+        libraries = [torch.library.Library("c10d", "IMPL")]
         self.callback(libraries.clear)
         for name, operators in _OPERATORS.items():
             for operator in operators:
@@ -111,7 +111,7 @@ class CallLog(ExitStack):
                     kernel = partial(self._run, name, getattr(torch.ops.c10d, operator).default)
                     _register(libraries[0], operator, kernel)
         if hasattr(torch.ops._c10d_functional, "wait_tensor"):
-            libraries.append(torch.library.Library("_c10d_functional", "IMPL"))  # type: ignore[no-untyped-call]
+            libraries.append(torch.library.Library("_c10d_functional", "IMPL"))
             _register(libraries[1], "wait_tensor", self._wait_for_tensor)
         for owner in (_c10d.Work, torch._C.Future):
             self._wrap(owner, "wait", self._wait_for_work)

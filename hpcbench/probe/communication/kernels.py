@@ -18,7 +18,7 @@ class KernelProfiler:
         kinds = profiler.ProfilerActivity
         if kinds.CUDA not in profiler.supported_activities():
             raise RuntimeError("this build of torch cannot profile a GPU")
-        if torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
+        if torch._C._autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
             raise RuntimeError("the script runs a profiler of its own")
         self._profiler = profiler.profile(activities=[kinds.CPU, kinds.CUDA])
         self._profiler.start()
