@@ -1,6 +1,5 @@
 """Which runs would most sharpen a series' recommendation or forecast, and what they would cost."""
 
-import json
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from hpcbench.analysis.forecasting.curve import FEWEST_SIZES
 from hpcbench.analysis.measurements import GPUS, Repeat, usable
 from hpcbench.analysis.points import Point
 from hpcbench.analysis.series import Series
-from hpcbench.spec.disclosure import shown
+from hpcbench.analysis.submit_flags import narrowed, set_flags
 from hpcbench.store.attempt_files import Ended
 from hpcbench.text import percent
 
@@ -149,17 +148,5 @@ def _command(series: Series, size: int, repeats: int) -> str | None:
     if sent and repeat.size != size:  # Already asked for: it is waiting, or it failed.
         return shlex.join(["hpcbench", "status", str(campaign.folder)])
     settings = {"grid.gpus": size, "grid.repeats": max(sent, default=0) + repeats}
-    spec = campaign.spec.grid
-    narrowed = {
-        "grid.cpus_per_gpu": (spec.cpus_per_gpu, run.cpus_per_gpu),
-        "grid.scaling": (spec.scaling, run.scaling),
-        **{f"grid.vary.{key}": (spec.vary.get(key), value) for key, value in run.vary.items()},
-    }
-    words = ["hpcbench", "submit", str(campaign.folder)]
-    for key, number in settings.items():
-        words += ["--set", f"{key}={number}"]
-    for key, (axis, value) in narrowed.items():
-        # A value that may not be shown is left out, and its whole axis is run.
-        if axis != (value,) and shown(value, key, as_label=True) == value:
-            words += ["--set", f"{key}={json.dumps([value])}"]
-    return shlex.join(words)
+    flags = set_flags({**settings, **narrowed(campaign, run)})
+    return shlex.join(["hpcbench", "submit", str(campaign.folder), *flags])

@@ -206,6 +206,8 @@ def _slow_ranks(case: Case) -> Iterator[Remedy]:
         if is_node and not slow and repeat.size < case.point.size:  # It may have had no other node.
             slow = {n: by_host[r.host] for n, r in enumerate(step.ranks) if r.host in by_host}
             slow = slow if len(slow) == len(step.ranks) else {}
+        if is_node:  # Its slow disk goes with it.
+            step = what_if.with_other_nodes(step, by_host)
         return what_if.with_compute(step, {rank: 1 / slowdown for rank, slowdown in slow.items()})
 
     longer = f"{max(by_host.values()) - 1:.0%} longer than the others for the same input"

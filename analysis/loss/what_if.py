@@ -1,8 +1,9 @@
-"""How long a measured step would take after a change. Each function returns seconds."""
+"""How long a measured step would take after a change. Times are in seconds."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from statistics import median_low
 
 from hpcbench.analysis.loss.step import Step
 
@@ -41,6 +42,19 @@ def with_compute(step: Step, factors: Mapping[int, float]) -> float:
         for index, rank in enumerate(step.ranks)
     ]
     return max(step.with_ranks(ranks).time_s, _loader_pace_s(step))
+
+
+def with_other_nodes(step: Step, hosts: Collection[str]) -> Step:
+    """The step if the ranks on these hosts waited no longer for data than the others do."""
+    others = [rank.data_s for rank in step.ranks if rank.host not in hosts]
+    if not others:
+        return step
+    usual_s = median_low(others)
+    ranks = [
+        replace(rank, data_s=min(rank.data_s, usual_s)) if rank.host in hosts else rank
+        for rank in step.ranks
+    ]
+    return step.with_ranks(ranks)
 
 
 def with_even_batches(step: Step) -> float:
