@@ -72,8 +72,9 @@ class RunMetrics(Metrics):
         warmup = result.steps.warmup_time_s
         if step_s and warmup and metrics.warmup_overhead_s is None:
             derived["warmup_overhead_s"] = max(0, sum(warmup) - len(warmup) * step_s)
+        derived.update(_pause_figures(result.pauses))
         return cls(
-            **(vars(metrics) | derived | _pause_figures(result.pauses)),
+            **(vars(metrics) | derived),
             evaluation=result.evaluation or {},
             trainer=result.trainer or {},
             memory=result.memory,

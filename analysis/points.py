@@ -90,14 +90,6 @@ def next_point(smaller: Sequence[Point], repeats: Sequence[Repeat]) -> Point:
         speedup_ci = interval(speedup, baseline.cost, cost)
         doubling, doubling_ci = _per_doubling(previous, first.size, cost)
     efficiency_ci = speedup_ci and (speedup_ci[0] / ideal, speedup_ci[1] / ideal)
-    is_surely_over_ideal = efficiency_ci is not None and efficiency_ci[0] > 1 + 1e-9
-    metrics = RunMetrics.combined([each.metrics for each in repeats])
-    flags = {
-        "superlinear": speedup / ideal > SUPERLINEAR or is_surely_over_ideal,
-        "non-monotonic": any(point.speedup > speedup for point in smaller),
-        "noisy": (cost.variation or 0) > NOISY,
-        SLOW_NETWORK: any(w.check == SLOW_NETWORK for each in repeats for w in each.warnings),
-    }
     return Point(
         size=first.size,
         nodes=first.nodes,
@@ -113,10 +105,28 @@ def next_point(smaller: Sequence[Point], repeats: Sequence[Repeat]) -> Point:
         efficiency_ci=efficiency_ci,
         doubling_speedup=doubling,
         doubling_speedup_ci=doubling_ci,
-        flags=tuple(flag for flag, raised in flags.items() if raised),
+        flags=_flags(smaller, repeats, cost, speedup, speedup / ideal, efficiency_ci),
         loss=account(smaller[0].measurements if smaller else repeats, repeats),
-        metrics=metrics,
+        metrics=RunMetrics.combined([each.metrics for each in repeats]),
     )
+
+
+def _flags(
+    smaller: Sequence[Point],
+    repeats: Sequence[Repeat],
+    cost: Mean,
+    speedup: float,
+    efficiency: float,
+    efficiency_ci: Interval | None,
+) -> tuple[str, ...]:
+    is_surely_over_ideal = efficiency_ci is not None and efficiency_ci[0] > 1 + 1e-9
+    flags = {
+        "superlinear": efficiency > SUPERLINEAR or is_surely_over_ideal,
+        "non-monotonic": any(point.speedup > speedup for point in smaller),
+        "noisy": (cost.variation or 0) > NOISY,
+        SLOW_NETWORK: any(w.check == SLOW_NETWORK for each in repeats for w in each.warnings),
+    }
+    return tuple(flag for flag, raised in flags.items() if raised)
 
 
 def _per_doubling(previous: Point, size: int, cost: Mean) -> tuple[float | None, Interval | None]:

@@ -76,7 +76,7 @@ def _loader(case: Case) -> Iterator[Remedy]:
     else:
         message = f"Set `num_workers={wanted}` in the program's DataLoader, on {on_cores}."
         trial = None
-    command = trial and trial.command(f"workers{wanted}", changes)
+    command = trial.command(f"workers{wanted}", changes) if trial else None
     yield case.remedy(
         "more loader workers",
         "data",

@@ -12,7 +12,8 @@ def collective(name, ranks, nodes, calls, size):
     """With the time that a ring takes; an all-reduce goes round twice, between nodes only."""
     rounds, peers = (2, nodes if nodes > 1 else ranks) if name == "all-reduce" else (1, ranks)
     time_s = rounds * size * (1 - 1 / peers) / (LINK if nodes > 1 else NVLINK)
-    return dict(name=name, ranks=ranks, nodes=nodes, calls=calls, bytes=size, time_s=time_s)
+    group = {"name": name, "ranks": ranks, "nodes": nodes}
+    return group | {"calls": calls, "bytes": size, "time_s": time_s}
 
 
 def zero_3(run):
@@ -39,7 +40,7 @@ def tensor_over_two_nodes(run):
 
 
 def series_of(folder, job, sizes, scaling):
-    ranks = job(type("Run", (), {"gpus": 64, "nodes": 16, "grad_accum": 1}))[0]["tp"]
+    ranks = {zero_3: 1, tensor_in_a_node: PER_NODE, tensor_over_two_nodes: 2 * PER_NODE}[job]
     campaign = empty_campaign(
         folder,
         workload={"script": "train.py", "ranks_per_replica": ranks},
