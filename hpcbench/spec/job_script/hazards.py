@@ -196,32 +196,48 @@ def _of_copy(step: Step, name: str, options: list[str], files: list[str]) -> lis
 def _of_other(
     name: str, arguments: list[str], options: list[str], files: list[str]
 ) -> list[tuple[str, str]]:
-    def after(*flags: str) -> list[str]:
-        words = [part for word in arguments for part in word.split("=", 1)]
-        return [value for flag, value in pairwise(words) if flag in flags]
-
     if name == "find" and {"-delete", "rm", "mv"} & set(arguments):
         return [("remove", files[0] if files else ".")]
     if name in ("gzip", "gunzip") and not (_has_flag(options, "c") or _has_flag(options, "k")):
         return [("remove", word) for word in files]
-    written: list[str] = []
+    return [("overwrite", word) for word in _written_by(name, arguments, options, files)]
+
+
+def _written_by(name: str, arguments: list[str], options: list[str], files: list[str]) -> list[str]:
     if name == "tee":
-        written = files
-    elif name in ("sed", "perl") and any(re.match(r"-[a-zA-Z]*i|--in-place", o) for o in options):
-        written = files[1:]
-    elif name == "git" and _GIT_CHANGES & set(files[:2]):
-        written = after("-C") or ["."]
-    elif name in ("dd", "wget", "curl"):
-        written = after({"dd": "of", "wget": "-O", "curl": "-o"}[name])
-    elif name == "unzip" and not _has_flag(options, "n"):
-        written = after("-d") or ["."]
-    elif name == "tar" and arguments and not {"-k", "--skip-old-files"} & set(options):
-        flags = [f"-{arguments[0].lstrip('-')}", *options]
-        if _has_flag(flags, "x") or "--extract" in options:
-            written = after("-C", "--directory") or ["."]
-        elif _has_flag(flags, "c"):
-            written = [word for word in files if re.search(r"\.t(ar|gz)", word)][:1]
-    return [("overwrite", word) for word in written]
+        return files
+    if name in ("sed", "perl"):
+        in_place = any(re.match(r"-[a-zA-Z]*i|--in-place", option) for option in options)
+        return files[1:] if in_place else []
+    if name == "git" and _GIT_CHANGES & set(files[:2]):
+        return _values_of(arguments, "-C") or ["."]
+    if name in ("dd", "wget", "curl"):
+        output_flag = {"dd": "of", "wget": "-O", "curl": "-o"}[name]
+        return _values_of(arguments, output_flag)
+    if name == "unzip" and not _has_flag(options, "n"):
+        return _values_of(arguments, "-d") or ["."]
+    if name == "tar":
+        return _written_by_tar(arguments, options, files)
+    return []
+
+
+def _written_by_tar(arguments: list[str], options: list[str], files: list[str]) -> list[str]:
+    keeps_old_files = {"-k", "--skip-old-files"} & set(options)
+    if not arguments or keeps_old_files:
+        return []
+    flags = [f"-{arguments[0].lstrip('-')}", *options]  # the first needs no dash: `tar xf`
+    if _has_flag(flags, "x") or "--extract" in options:
+        return _values_of(arguments, "-C", "--directory") or ["."]
+    if _has_flag(flags, "c"):
+        archives = [word for word in files if re.search(r"\.t(ar|gz)", word)]
+        return archives[:1]
+    return []
+
+
+def _values_of(arguments: list[str], *flags: str) -> list[str]:
+    """What follows any of the flags, as the next word or after `=`."""
+    words = [part for word in arguments for part in word.split("=", 1)]
+    return [value for flag, value in pairwise(words) if flag in flags]
 
 
 def _has_flag(options: Sequence[str], letter: str) -> bool:

@@ -71,26 +71,46 @@ def find_training(steps: Sequence[Step], text: str = "") -> Training:
     if marked:
         return Training(marked, marked)
     known = [step for step in steps if _runs_a_program(step)]
-    programs = [step for step in known if not _is_helper(step)]
-    if not any(_is_named_so(step) or _is_launched(step) for step in programs):
-        # A project's own command, such as `mace_run`, may be the training.
-        others = [step for step in steps if _may_be_a_program(step) and step not in known]
-        others = [step for step in others if not _is_helper(step)]
-        launched = [step for step in others if _is_launched(step)]
-        distributed = [step for step in known if _has_rank_launcher(step)]
-        programs = launched[-1:] or programs or distributed or others[-1:] or known
-    possible = [step for step in programs if _is_named_so(step) or _is_launched(step)] or programs
+    programs = _without_helpers(known)
+    possible = _likely_to_train(programs)
+    if not possible:
+        programs = _best_guess(steps, known, programs)
+        possible = _likely_to_train(programs) or programs
     # Another branch may start the same program in another way.
     names = _programs(possible)
     possible = [step for step in steps if step in possible or _runs_one_of(step, names, known)]
-    # Of two calls of one program, the first may only prepare its data.
-    certain = [
-        step
-        for index, step in enumerate(possible, start=1)
-        if _arguments(step) == _arguments(possible[-1])
-        or (_is_named_so(step) and not _runs_one_of(step, _programs(possible[index:]), known))
-    ]
-    return Training(possible, certain)
+    return Training(possible, _certain_among(possible, known))
+
+
+def _without_helpers(steps: Sequence[Step]) -> list[Step]:
+    return [step for step in steps if not _is_helper(step)]
+
+
+def _likely_to_train(steps: Sequence[Step]) -> list[Step]:
+    return [step for step in steps if _is_named_so(step) or _is_launched(step)]
+
+
+def _best_guess(steps: Sequence[Step], known: list[Step], programs: list[Step]) -> list[Step]:
+    """For a script in which none of the `programs` has a training's name or a launcher."""
+    # A project's own command, such as `mace_run`, may be the training.
+    unknown = [step for step in steps if _may_be_a_program(step) and step not in known]
+    others = _without_helpers(unknown)
+    launched = [step for step in others if _is_launched(step)]
+    distributed = [step for step in known if _has_rank_launcher(step)]
+    return launched[-1:] or programs or distributed or others[-1:] or known
+
+
+def _certain_among(possible: list[Step], known: list[Step]) -> list[Step]:
+    certain = []
+    for index, step in enumerate(possible):
+        if _arguments(step) == _arguments(possible[-1]):
+            certain.append(step)
+        elif _is_named_so(step):
+            # Of two calls of one program, the first may only prepare its data.
+            later_programs = _programs(possible[index + 1 :])
+            if not _runs_one_of(step, later_programs, known):
+                certain.append(step)
+    return certain
 
 
 def until_training_ends(steps: Sequence[Step], training: Training) -> list[Step]:
