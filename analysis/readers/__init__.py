@@ -79,10 +79,7 @@ def _read_path(
         source = one_line("/".join(inside if inside else _own_name(home)))
         try:
             if found.is_dir():
-                campaign = Campaign.open(found)
-                # A smoke test or a check is read only where its own folder is given.
-                if not (inside and campaign.kind in ("smoke", "check")):
-                    inputs.extend(read_campaign(campaign, options))
+                _add_campaign(inputs, found, options, is_given=not inside)
             elif not found.is_file():
                 raise InputError("not an ordinary file")
             elif found.suffix.lower() == ".json":
@@ -102,9 +99,21 @@ def _read_path(
                 others.append(RunFile(source, error.values))
             beside_logs = inside and not found.name.startswith(_LOG_NAMES)
             if not (isinstance(error, NotALogError) and beside_logs):
-                reason = str(error).removeprefix(f"{found}: ").removeprefix(f"{found}{os.sep}")
-                inputs.excluded.append(Omission(source, one_line(reason)))
+                inputs.excluded.append(Omission(source, _reason(error, found)))
     return inputs, others
+
+
+def _add_campaign(inputs: ReadResults, folder: Path, options: Options, *, is_given: bool) -> None:
+    """A smoke test or a check is read only where its own folder is given."""
+    campaign = Campaign.open(folder)
+    if is_given or campaign.kind not in ("smoke", "check"):
+        inputs.extend(read_campaign(campaign, options))
+
+
+def _reason(error: InputError, path: Path) -> str:
+    """The error's message, without the path that it begins with."""
+    reason = str(error).removeprefix(f"{path}: ").removeprefix(f"{path}{os.sep}")
+    return one_line(reason)
 
 
 def _own_name(path: Path) -> tuple[str, ...]:

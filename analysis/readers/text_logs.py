@@ -162,15 +162,7 @@ def read_text_log(path: Path, output: Output, source: str, options: Options) -> 
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
     text = without_colours(read_ends(path))
-    if not figures.values:
-        wanted = f"the preset {output.preset}" if output.preset else output.pattern
-        encoding = "; if it is UTF-16, save it as UTF-8" if "\0" in text[:100] else ""
-        raise InputError(f"no line matches {wanted}{encoding}")
-    # Unlike a job's, its exit status is not known, and it may have failed as it warmed up.
-    count = len(figures.values)
-    prints_steps = output.preset and not output.reads_progress_bars
-    if count < _FEWEST_STEPS and (prints_steps or _ENDED_EARLY.search(text)):
-        raise InputError(f"ended after {counted(count, 'figure')}, which may be all warm-up")
+    _require_enough_figures(figures, output, text)
 
     arguments = _arguments(text)
     size = _devices(text, options.devices)
@@ -204,6 +196,18 @@ def read_text_log(path: Path, output: Output, source: str, options: Options) -> 
         # Kept here only until `as_series` has seen which of them tell the logs apart.
         environment=tuple((key, arguments[key]) for key in _LAYOUT if key in arguments),
     )
+
+
+def _require_enough_figures(figures: Figures, output: Output, text: str) -> None:
+    if not figures.values:
+        wanted = f"the preset {output.preset}" if output.preset else output.pattern
+        encoding = "; if it is UTF-16, save it as UTF-8" if "\0" in text[:100] else ""
+        raise InputError(f"no line matches {wanted}{encoding}")
+    # Unlike a job's, its exit status is not known, and it may have failed as it warmed up.
+    count = len(figures.values)
+    prints_steps = output.preset and not output.reads_progress_bars
+    if count < _FEWEST_STEPS and (prints_steps or _ENDED_EARLY.search(text)):
+        raise InputError(f"ended after {counted(count, 'figure')}, which may be all warm-up")
 
 
 def _arguments(text: str) -> dict[str, str]:

@@ -169,8 +169,14 @@ class _Finder:
             joined = SheetRow(lines[0].line, [f"{name} {unit}".strip() for name, unit in pairs])
             return self._columns([joined], below, delimiter, options)
         is_grid = delimiter != " " and below and len(below[0].cells) == len(row.cells)
-        if is_grid and not row.figures and len(missing) < self._lacking:
-            headings = listing([f"`{c.heading[:40]}`" for c in columns if c.heading], 20)
+        if is_grid and not row.figures:
+            self._keep_if_nearest(row, columns, missing)
+        return None
+
+    def _keep_if_nearest(self, row: SheetRow, columns: list[Column], missing: list[str]) -> None:
+        """Remember a heading that lacks less than any before it, for the error message."""
+        if len(missing) < self._lacking:
+            names = [f"`{column.heading[:40]}`" for column in columns if column.heading]
+            headings = listing(names, 20)
             self.nearest = f"line {row.line} has {headings}: name {' and '.join(missing)}"
             self._lacking = len(missing)
-        return None

@@ -80,21 +80,23 @@ class Settings:
         if is_label and len(by_value.keys() - {""}) < 2 and not differs_at_one_size:
             column.use = "follows the size"
             return
-
-        numeric = self.is_numeric(column)
-        spread = sum(len(set(map(self.sizes.of, rows))) > 1 for rows in by_value.values())
-        if column.role == "result":
-            splits = False
-        elif column.words == "size" and all(re.fullmatch(_PARAMETERS, each) for each in by_value):
-            splits = True
-        elif column.role == "other":
-            # Values that each come at several sizes are a setting's, not a measurement's.
-            splits = differs_at_one_size and spread > 1 and (spread == len(by_value) or not numeric)
-        else:
-            splits = differs_at_one_size or not _may_follow(column) or (spread > 0 and not numeric)
-        if splits:
+        if self._tells_series_apart(column, by_value, differs_at_one_size=differs_at_one_size):
             self.readings[name] = read
             column.use = "tells series apart"
+
+    def _tells_series_apart(
+        self, column: Column, by_value: dict[str, list[SheetRow]], *, differs_at_one_size: bool
+    ) -> bool:
+        if column.role == "result":
+            return False
+        if column.words == "size" and all(re.fullmatch(_PARAMETERS, each) for each in by_value):
+            return True
+        numeric = self.is_numeric(column)
+        spread = sum(len(set(map(self.sizes.of, rows))) > 1 for rows in by_value.values())
+        if column.role == "other":
+            # Values that each come at several sizes are a setting's, not a measurement's.
+            return differs_at_one_size and spread > 1 and (spread == len(by_value) or not numeric)
+        return differs_at_one_size or not _may_follow(column) or (spread > 0 and not numeric)
 
     def _without_the_size(self, column: Column) -> list[tuple[str, Reading]]:
         """Other ways to read a column, one of which is constant if it only follows the size."""

@@ -35,14 +35,7 @@ def counts_in(cell: Cell, unit: str = "") -> tuple[dict[str, int], str]:
     if not _COUNTED.search(cell):
         cell = _COUNT_LAST.sub(r"\2x \1", cell)  # `T4 x2` is `2x T4`.
         cell = re.sub(r"(.*)\b[x×](\d+)$", r"\2x \1", cell)
-    counts: dict[str, int] = {}
-    device_unit = unit if unit in SIZES else GPUS
-    for factor, number, _, unit_after_name, unit_alone in _COUNTED.findall(cell):
-        counted = size_unit((unit_after_name or unit_alone).lower()) or device_unit
-        count = 1 if number.isalpha() else parse_size(number) or 0  # `single`, `one`
-        counts.setdefault(counted, count * int(factor or 1))
-    if {"nodes", GPUS} <= counts.keys() and re.search(_PER_NODE, cell, re.IGNORECASE):
-        counts[GPUS] *= counts["nodes"]
+    counts = _counts_with_units(cell, device_unit=unit if unit in SIZES else GPUS)
     # A device's name stays, since it may tell one series from another.
     rest = _COUNTED.sub(lambda match: f" {match[3] or ''} ", cell)
     leading = re.match(r"(\d{1,9})(?: ?[x×*] ?(\d{1,2})\b)?(?:$| ?[x×(]| (?=[^\W\d]))", rest)
@@ -55,6 +48,18 @@ def counts_in(cell: Cell, unit: str = "") -> tuple[dict[str, int], str]:
     if re.fullmatch(r"[\dx ]*", label):
         label = ""
     return counts, label
+
+
+def _counts_with_units(text: str, device_unit: str) -> dict[str, int]:
+    """The totals of the numbers before a unit, or before a device's name as in `8x H100`."""
+    counts: dict[str, int] = {}
+    for factor, number, _, unit_after_name, unit_alone in _COUNTED.findall(text):
+        counted = size_unit((unit_after_name or unit_alone).lower()) or device_unit
+        count = 1 if number.isalpha() else parse_size(number) or 0  # `single`, `one`
+        counts.setdefault(counted, count * int(factor or 1))
+    if {"nodes", GPUS} <= counts.keys() and re.search(_PER_NODE, text, re.IGNORECASE):
+        counts[GPUS] *= counts["nodes"]
+    return counts
 
 
 class Sizes:
@@ -97,18 +102,29 @@ class Sizes:
                 column.role, column.unit = "other" if is_index else "setting", ""
             return
         for unit in units:
-            # The text stays where it counts nothing, so that a message can quote it.
-            cells = [
-                float(counts[unit]) if unit in counts else "" if counts else row[column]
-                for row, (counts, _) in zip(rows, found, strict=True)
-            ]
             if unit == own_unit or not self.counting(unit):
                 named = column.named and (unit == own_unit or own_unit not in units)
+                cells = self._cells_counting(unit, column, found)
                 self.sheet.add(Column(0, column.heading, "size", unit, named=named), cells)
         labels = [label if counts else "" for counts, label in found]
         if len(set(labels)) > 1:
             self.sheet.add(Column(0, f"{column.heading} text", "setting"), labels)
         self.sheet.columns.remove(column)
+
+    def _cells_counting(
+        self, unit: str, column: Column, found: list[tuple[dict[str, int], str]]
+    ) -> list[Cell]:
+        """Each row's count of `unit`, given what `counts_in` found in its cell of `column`."""
+        cells: list[Cell] = []
+        for row, (counts, _) in zip(self.sheet.rows, found, strict=True):
+            if unit in counts:
+                cells.append(float(counts[unit]))
+            elif counts:
+                cells.append("")
+            else:
+                # The text stays where it counts nothing, so that a message can quote it.
+                cells.append(row[column])
+        return cells
 
     def _mark_gpus_per_node(self, gpus_per_node: int | None) -> None:
         """Beside `Nodes`, `GPUs` may be each node's, if its most comes with several node counts."""
