@@ -35,7 +35,7 @@ def code_with_commit(series: Series, name: str | None = None) -> str:
     campaigns = {
         each.campaign.folder: each.campaign for each in series.measurements if each.campaign
     }
-    states = {}
+    states: dict[str, None] = {}
     for campaign in campaigns.values():
         for inputs in campaign.manifest.inputs:
             digest, revision = combined_digest(inputs.program_files), inputs.revision

@@ -74,7 +74,8 @@ class PrintedSeries:
         steps = self.steps
         if steps is None:
             return np.ones(len(self.costs), bool)
-        return np.diff(steps, prepend=np.nan) != 0
+        is_new_step: Mask = np.diff(steps, prepend=np.nan) != 0
+        return is_new_step
 
     def warm_up(self, output: Output) -> int:
         """`skip`, or else the first match and the slow ones after it, but never over half."""
