@@ -64,8 +64,7 @@ def _next_step(status: Status) -> str:
         return f"hpcbench status {home}  # the original"
     if any(run.stuck for run in status.runs):
         return f"hpcbench cancel {folder}  # then: resubmit --only RUN --set slurm.KEY=VALUE"
-    tests_go_on = any(run.state in LIVE for each in status.smoke for run in each.runs)
-    if tests_go_on or any(counts[state] for state in (*LIVE, "unknown")):
+    if _may_be_running(status):
         return f"hpcbench status {folder} --watch"
     if not status.runs and not status.smoke[-1].done:
         return f"hpcbench status {shlex.quote(str(status.smoke[-1].folder))}"
@@ -76,6 +75,12 @@ def _next_step(status: Status) -> str:
     if status.campaign.is_smoke or not status.runs:
         return "hpcbench submit, without --smoke"
     return f"hpcbench report {folder}"
+
+
+def _may_be_running(status: Status) -> bool:
+    counts = status.counts
+    tests_go_on = any(run.state in LIVE for each in status.smoke for run in each.runs)
+    return tests_go_on or any(counts[state] for state in (*LIVE, "unknown"))
 
 
 def _states(status: Status) -> str:
