@@ -143,9 +143,7 @@ class StepCounter:
 
         Returns None for one that only goes on with the output of another.
         """
-        last = self.open
-        is_other_part = last is not None and callee is not last.callee and len(last.shape) > 1
-        if is_other_part and args and getattr(args[0], "grad_fn", None) is not None:
+        if self._continues_open_call(callee, args):
             return None
         if self._held:
             self._watch_held()
@@ -298,6 +296,14 @@ class StepCounter:
             no_ids = "the model's input holds no token ids"
             notes.unknown["tokens_per_s"] = f"{no_ids}; if it has tokens, {_USE_RECORDER}"
 
+    def _continues_open_call(self, callee: Any, args: Any) -> bool:
+        """Whether another part of the model is called on the output of an earlier one."""
+        last = self.open
+        is_other_part = last is not None and callee is not last.callee and len(last.shape) > 1
+        if not is_other_part or not args:
+            return False
+        return getattr(args[0], "grad_fn", None) is not None
+
     def _watch_held(self) -> None:
         assert self._held
         (call, nodes), self._held = self._held, None
@@ -335,7 +341,15 @@ class StepCounter:
             and not (is_batch or self._other_calls)
             and all(_is_part(calls[0], min(fetched), batches) for calls in passes)
         )
-        if fetched and not (first and first == every and (is_batch or self.counts.trains_on_part)):
+        rows_are_items = is_batch or self.counts.trains_on_part
+        self._choose_source(passes, first, every, rows_are_items=rows_are_items)
+
+    def _choose_source(
+        self, passes: list[Pass], first: int, every: int, *, rows_are_items: bool
+    ) -> None:
+        """`first` counts the rows of each pass's first call, and `every` those of all calls."""
+        fetched = self._fetched
+        if fetched and not (first and first == every and rows_are_items):
             self._source = "loader"
             self._sample_is = f"an item of the DataLoader's dataset; {sum(fetched):,} in a step"
         elif not first:

@@ -393,11 +393,7 @@ class LoopWatcher:
 
     def _search(self, callee: Any, args: Any, kwargs: Any, *, first: bool) -> None:
         model, is_module = self._model, isinstance(callee, torch.nn.Module)
-        if model is None or (
-            is_module
-            and self._callees[callee].optimized
-            and all(callee is not module for module in model.modules())
-        ):
+        if model is None or (is_module and self._is_trained_outside(callee, model)):
             weights = model_search.optimized_weights(self._callees.optimizers)
             model = model_search.find_model(callee, weights, self._callees.modules())
             if model is not None:
@@ -412,10 +408,21 @@ class LoopWatcher:
         if first and not has_loader and (callee is model or not is_module):
             self.measurement.saw([tensor for _, tensor in named_tensors([args, kwargs])])
         if first and is_module and not self.steps and not self.compiled:
-            self._counter.look_for_batch_dimension(callee, args, kwargs)
-            if (tensors := named_tensors([args, kwargs])) and not self._counter.calls:
-                own = main_input(tensors).shape
-                placement.watch_first_layer(callee, own, self._counter.placement)
+            self._inspect_first_input(callee, args, kwargs)
+
+    def _is_trained_outside(self, module: Any, model: Any) -> bool:
+        """Whether an optimizer updates `module`, though it is no part of `model`."""
+        if not self._callees[module].optimized:
+            return False
+        return all(module is not part for part in model.modules())
+
+    def _inspect_first_input(self, module: Any, args: Any, kwargs: Any) -> None:
+        """Look for the batch's dimension, and for a sequence that is split over ranks."""
+        self._counter.look_for_batch_dimension(module, args, kwargs)
+        tensors = named_tensors([args, kwargs])
+        if tensors and not self._counter.calls:
+            own = main_input(tensors).shape
+            placement.watch_first_layer(module, own, self._counter.placement)
 
     def _end_step(self) -> None:
         if self._on_trial or len(self._counter.calls) > 1:

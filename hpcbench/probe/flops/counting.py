@@ -74,9 +74,7 @@ class FlopCounter(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         # A DTensor has the shape of all ranks' parts. Its operator comes back with this rank's.
         if any(kind.__name__ in _DISTRIBUTED for kind in types):
-            # It may come back in between, with the result of a collective that is under way.
-            if places := [place for each in args for place in getattr(each, "placements", ())]:
-                self._split_operator = None if all(each.is_replicate() for each in places) else func
+            self._note_if_split(func, args)
             return NotImplemented
         kwargs = kwargs or {}
         # The script's own function modes have seen this call, and must not see it again.
@@ -94,6 +92,14 @@ class FlopCounter(TorchDispatchMode):
         elif flops and not self._is_planning(args):
             self._add(func, flops, [each for each in args if isinstance(each, torch.Tensor)])
         return result
+
+    def _note_if_split(self, func: Any, args: Any) -> None:
+        """Remember an operator whose DTensor operands are not all replicated."""
+        places = [place for each in args for place in getattr(each, "placements", ())]
+        # It may come back in between, with the result of a collective that is under way.
+        if places:
+            is_replicated = all(each.is_replicate() for each in places)
+            self._split_operator = None if is_replicated else func
 
     def _is_planning(self, args: Any) -> bool:
         """DTensor first runs a new operator on fake tensors, to learn the shape of its result."""

@@ -60,11 +60,7 @@ def find_groups(model: torch.nn.Module | None, placement: Placement) -> None:
     modules = list(model.modules()) if model is not None else []
     wrapped = _data_parallel_groups([*modules, *engines])
     if wrapped:
-        size = 1
-        for ranks, is_sharded in wrapped:
-            size *= len(ranks)
-            placement.shards *= len(ranks) if is_sharded else 1
-        placement.data_parallel = min(wrapped[0][0]), size
+        _set_data_parallel(wrapped, placement)
     found: list[_Group] = []
     for stage in stages:
         found.append(("pp", _ranks_of(getattr(stage, "group", None) or dist.group.WORLD)))
@@ -82,6 +78,17 @@ def find_groups(model: torch.nn.Module | None, placement: Placement) -> None:
     for axis, ranks in found:
         if len(ranks) > 1 and dist.get_rank() in ranks:
             placement.groups.setdefault(axis, ranks)
+
+
+def _set_data_parallel(wrapped: list[tuple[list[int], bool]], placement: Placement) -> None:
+    """`wrapped` has the ranks of each data-parallel group, and whether it shards the weights."""
+    size = 1
+    for ranks, is_sharded in wrapped:
+        size *= len(ranks)
+        if is_sharded:
+            placement.shards *= len(ranks)
+    first_rank = min(wrapped[0][0])
+    placement.data_parallel = first_rank, size
 
 
 def may_be_split(model: torch.nn.Module) -> bool:
