@@ -71,6 +71,14 @@ def run_program(attempt: RunningAttempt) -> Ending:
     _record_last_reports(attempt, exited_with_0=exited_with_0)
     if (refusal or needed_edit) and not (folder / RESULT).exists():
         return Ending(1, stopped, refusal or needed_edit or "")
+    return _settle_result(attempt, status, stopped, exited_with_0=exited_with_0)
+
+
+def _settle_result(
+    attempt: RunningAttempt, status: int, stopped: StopReason | None, *, exited_with_0: bool
+) -> Ending:
+    """Keep, discard or write the result of a program that has ended, and say how it ended."""
+    job, folder = attempt.job, attempt.folder
     if re.search(attempt_files.MEMORY_KILL, attempt_files.read_ends(folder / LAUNCH_LOG)):
         # The program may have gone on without the process that was killed.
         with suppress(FileNotFoundError):
