@@ -99,6 +99,8 @@ class CallLog(ExitStack):
         self._channels: dict[tuple[str, Any, int | None], Channel] = {}
         self._unfinished: dict[int, tuple[Call, Any, set[int]]] = {}
         """Calls that have no future, by their work's id: the work, and their buffers' addresses."""
+        self._running: list[tuple[Call, Any]] = []
+        """Calls that have a future, with it."""
         self._backward_pass = -1
 
     def open(self) -> None:
@@ -173,7 +175,9 @@ class CallLog(ExitStack):
             return
         if call.channel.name not in MESSAGES:
             with suppress(RuntimeError):  # gloo's reduce-scatter has no future either
-                work.get_future().add_done_callback(call.end_now)
+                future = work.get_future()
+                future.add_done_callback(call.end_now)
+                self._running.append((call, future))
                 return
         self._unfinished[id(work)] = call, work, set(map(_address_of, tensors))
 
@@ -206,6 +210,11 @@ class CallLog(ExitStack):
         now = time.perf_counter()
         if threading.get_ident() == self._thread:
             self.blocked.append((began, now))
+            # A future's callback runs in another thread, which may not get the GIL in this step.
+            for call, future in self._running:
+                if future.done():
+                    call.end_now()
+            self._running = [each for each in self._running if each[0].end is None]
         return now
 
     def _watch_end_of_backward(self) -> None:
