@@ -86,7 +86,7 @@ def collectives_in_a_pause():
 
     model = DistributedDataParallel(layers())
     slow_down("broadcast_", DELAY_S)
-    train(model, after=validate)
+    train(model, before=lambda _: time.sleep(2 * DELAY_S), after=validate)
 
 
 def no_collectives():
