@@ -2,7 +2,7 @@
 
     python benchmarks/forecast_backtest.py [SERIES.json ...]
 
-The series in tests/support/published.py are always used; docs/forecast.md gives the form of more.
+The series in tests/support/published.py are always used; README.md gives the form of more.
 Each publisher's series are forecast with constants that were fitted to the others' alone.
 """
 

@@ -1,1 +1,1 @@
-"""Why scaling is lost, and what each fix is worth. docs/scaling-loss.md gives the rules."""
+"""Why scaling is lost, and what each fix is worth. docs/methods.md gives the rules."""

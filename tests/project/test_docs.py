@@ -18,6 +18,7 @@ from hpcbench.store.verdict import Cause, State
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES["../benchmarks/README.md"] = ROOT / "benchmarks/README.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -41,12 +42,15 @@ def test_links(name):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
-    assert name == "README.md" or f"(docs/{name})" in PAGES["README.md"].read_text()
+    assert name == "README.md" or f"({page.relative_to(ROOT)})" in PAGES["README.md"].read_text()
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "yaml")])
 def test_specs(name, tmp_path, monkeypatch):
     monkeypatch.setenv("SCRATCH", str(tmp_path))
+    (tmp_path / "job.sbatch").write_text(
+        "#!/bin/bash\n#SBATCH --gres=gpu:4\nsrun python train.py\n"
+    )
     for text in blocks(name, "yaml"):
         (tmp_path / "page.yaml").write_text(text)
         if re.search(r"(?m)^experiments:", text):
@@ -80,7 +84,7 @@ def test_console_sessions(name, cluster, preloaded, tmp_path):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("troubleshooting.md", typing.get_args(Cause)),
+        ("running.md", typing.get_args(Cause)),
         ("running.md", typing.get_args(State)),
         ("api.md", [name for name in hpcbench.__all__ if name != "__version__"]),
     ],

@@ -1,4 +1,4 @@
-"""From all ranks' watched steps to transfers, waits and compute. docs/communication.md says how."""
+"""From all ranks' watched steps to transfers, waits and compute. docs/methods.md says how."""
 
 import math
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""The loop engine's speed-ups, which keep the arithmetic. docs/performance.md lists them."""
+"""The loop engine's speed-ups, which keep the arithmetic. benchmarks/README.md lists them."""
 
 from collections.abc import Callable
 from typing import Any

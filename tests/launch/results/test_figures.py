@@ -191,7 +191,7 @@ def test_a_checkpoint_is_a_switch_or_a_folder():
 
 
 def test_the_manual_names_every_key_of_a_result():
-    page = (Path(__file__).parents[3] / "docs/results.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/api.md").read_text()
     records = [kind for kind in vars(result).values() if hasattr(kind, "model_fields")]
     names = {name for kind in records if kind not in (Job, Started) for name in kind.model_fields}
     names |= {field.name for kind in RECORDED_BY_RANKS for field in fields(kind)}
