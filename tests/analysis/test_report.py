@@ -87,7 +87,7 @@ def test_the_report_says_everything(campaign, pdf):
     assert "Strong scaling" not in words
     assert "hf_hush" not in words
     assert "#SBATCH" not in words and "*out of* memory" not in words
-    assert re.findall(r"Figure (\d+)\.", words) == ["1", "2", "3", "4"]
+    assert re.findall(r"Figure (\d+)\.", words) == ["1", "2", "3", "4", "5"]
 
 
 def test_the_first_page_states_the_request_once_in_plain_terms(campaign, pdf):
@@ -119,7 +119,7 @@ def test_where_nodes_are_billed_whole_the_figures_agree_with_the_advice(tmp_path
     simulated_campaign(tmp_path, grid={"gpus": [1, 4, 8, 16, 32]}, slurm=slurm)
     analysis = analyze(tmp_path, budget=BUDGET)
     document = scaling_document(analysis)
-    scaling, _, outlook = document.figures.values()
+    scaling, _, _, outlook = document.figures.values()
     sizes, efficiencies = scaling.axes[1].lines[0].get_data()
     assert list(sizes) == [8, 16, 32] and efficiencies[0] == 1
     sizes, costs = outlook.axes[1].lines[0].get_data()
@@ -143,7 +143,7 @@ def test_figures_are_vectors_and_lie_beside_it_with_the_tables(pdf):
     stems = {
         kind: {p.stem for p in folder.glob(f"*.{kind}")} for kind in ("pdf", "png", "csv", "tex")
     }
-    assert stems["pdf"] == stems["png"] and len(stems["pdf"]) == 4
+    assert stems["pdf"] == stems["png"] and len(stems["pdf"]) == 5
     numbered = [stem for stem in stems["csv"] if re.match(r"table-\d", stem)]
     assert stems["csv"] == stems["tex"] and len(numbered) == text_of(pdf).count("Table ")
     with Image.open(folder / "figure-1-weak-scaling.png") as image:
@@ -226,7 +226,7 @@ def test_labels_neither_overlap_nor_leave_the_figure(tmp_path):
     simulated_campaign(tmp_path / "grid", grid=grid)
     figures = [*analyze(tmp_path / "grid").figures().values()]
     figures += analyze(REFERENCE[3].write(tmp_path)).figures().values()
-    assert len(figures) == 6
+    assert len(figures) == 7
     for figure in figures:
         FigureCanvasAgg(figure).draw()
         frame = figure.bbox.padded(1)
