@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 
 from hpcbench.analysis.formatting import factor
 from hpcbench.analysis.loss.remedies import remedies
-from hpcbench.analysis.loss.step import CAUSES
+from hpcbench.analysis.loss.table import loss_table
 from hpcbench.analysis.points import Point
 from hpcbench.analysis.reporting import describing
 from hpcbench.analysis.reporting.blocks import ReportDocument
@@ -54,22 +54,6 @@ def add_loss(document: ReportDocument, series: Series) -> None:
     ]
     rows = [asdict(remedy) for remedy in remedies(series)]
     document.attach("remedies", Table.of(fields, [Group("", rows)]))
-
-
-def loss_table(series: Series) -> Table:
-    rows = []
-    for point in series.points[1:]:
-        shown = {}
-        for cause, share in point.loss.known.items():
-            shown[cause] = percent(round(share, 3) + 0)  # Adding 0 turns -0 into 0.
-            if bounds := point.loss.intervals[cause]:
-                shown[cause] += f" ± {100 * (bounds[1] - share):.1f}"
-        if shown:
-            row = {"size": point.size, "efficiency": point.efficiency, "shown": shown}
-            rows.append(row | point.loss.shares)
-    fields = [size_field(series), Field("efficiency", "Efficiency", percent)]
-    fields += [Field(cause, capital(cause)) for cause in CAUSES]
-    return Table.of(fields, [Group("", rows)])
 
 
 def stacked_figure(series: Series, points: Sequence[Point]) -> Figure:

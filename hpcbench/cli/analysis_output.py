@@ -9,8 +9,8 @@ from hpcbench.analysis.budget import billing_of
 from hpcbench.analysis.caveats import BUILT_IN
 from hpcbench.analysis.forecasting.next_runs import next_runs
 from hpcbench.analysis.formatting import sources
-from hpcbench.analysis.loss.document import loss_table
 from hpcbench.analysis.loss.remedies import remedies
+from hpcbench.analysis.loss.table import loss_table
 from hpcbench.analysis.loss.wording import worth
 from hpcbench.analysis.measurements import TOKENS
 from hpcbench.analysis.points import SLOW_NETWORK

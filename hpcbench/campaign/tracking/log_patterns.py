@@ -278,8 +278,10 @@ FROM_PROGRAM = (
 OFTEN_SURVIVED = re.compile(
     "No module named|ImportError|command not found|cannot open shared object|undefined symbol"
     "|CUDA_HOME|triton|Ninja|NET plugin|(?i:no (cuda|hip|rocm|nvidia|gpus))|OfflineMode"
+    "|(CUDA|HIP) out of memory"
 )
-"""Lines of `FROM_PROGRAM` that a program also prints when it does without something optional."""
+"""Lines of `FROM_PROGRAM` that a program also prints when it goes on: without something optional,
+or with a smaller batch."""
 
 SECONDARY = (
     _shows("network", COLLECTIVE_TIMEOUT),
