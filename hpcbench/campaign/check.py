@@ -19,6 +19,7 @@ from hpcbench.campaign.submitting.job_script import without_job_script
 from hpcbench.campaign.tracking.run_status import RunStatus, Status
 from hpcbench.cluster.check import findings
 from hpcbench.cluster.check.records import Checkup, Connections, RankMeasurements
+from hpcbench.cluster.check.work import FOR_BUILT_IN
 from hpcbench.errors import HpcbenchError, InputError
 from hpcbench.findings import Finding
 from hpcbench.slurm.limits import Limits
@@ -152,6 +153,7 @@ def _check_spec(spec: Spec, shape: _Shape, time: timedelta) -> Spec:
             "workload": {
                 "script": str(_PROGRAM),
                 "args": [device, results, *_needed_modules(spec.workload)],
+                "vars": {FOR_BUILT_IN: "yes"} if spec.workload.built_in else {},
                 "timing": "wall",
                 "device": device,
             },

@@ -44,15 +44,15 @@ _TEARDOWN = timedelta(seconds=15)
 """How long hpcbench's own ranks get to exit after their result; a process group can hang there."""
 
 
-def run_program(attempt: RunningAttempt) -> Ending:
-    """The work of an ordinary attempt."""
+def run_program(attempt: RunningAttempt, *, as_built_in: bool = False) -> Ending:
+    """The work of an ordinary attempt. With `as_built_in`, it has a built-in workload's Python."""
     job, folder = attempt.job, attempt.folder
     if edited := edited_modules(job):
         return Ending(1, "edit", f"{edited[0]} was changed after the run was submitted")
     if not has_intact_copy(folder.parents[2], job):
         script = job.workload.main_file
         return Ending(1, "lost", f"the campaign's copy of {script} is gone or damaged")
-    started_as = _with_set_ups_python(attempt)
+    started_as = _with_set_ups_python(attempt, built_in=as_built_in or job.workload.built_in)
     protection.prepare(folder)
     output = OutputWatch(attempt)
     try:
@@ -96,12 +96,12 @@ def _settle_result(
     return Ending(status, stopped)
 
 
-def _with_set_ups_python(attempt: RunningAttempt) -> Job:
+def _with_set_ups_python(attempt: RunningAttempt, *, built_in: bool) -> Job:
     """A user's program runs the Python that the job's set-up chose. A built-in one only says so."""
     job = attempt.job
     if attempt.allocation.local or job.workload.brings_its_python:
         return job
-    if not job.workload.built_in:
+    if not built_in:
         slurm = job.slurm.model_copy(update={"python": job.slurm.python or set_ups_python(job)})
         return job.model_copy(update={"slurm": slurm})
     python = unused_python(job)

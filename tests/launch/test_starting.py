@@ -161,14 +161,28 @@ def test_pyxis_runs_the_hosts_launcher_and_is_told_whose_variables_win(cluster, 
     assert "hidden" not in arguments
 
 
-def test_a_python_that_the_set_up_provides_and_the_ranks_ignore(cluster):
+def test_a_python_that_the_set_up_provides_and_a_built_in_workload_ignores(cluster):
     executable("module/torch.py", "")
     folder = Path("module").absolute()
     executable("module/python", f'PYTHONPATH={folder} exec {sys.executable} "$@"')
+    config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 16}
+    bench = Bench(
+        workload={"config": config, "seq_len": 8, "device": "cpu"},
+        measure={"warmup_steps": 1, "steps": 3},
+        slurm={"setup": f"export PATH={folder}:$PATH"},
+    )
+    bench.submit()
+    wait_for(lambda: bench.states() == ["done"], "the run")
+    assert any("set slurm.python to python" in each for each in bench.runs()[0].warnings)
+
+
+def test_a_script_runs_in_the_python_that_the_set_up_provides(cluster):
+    folder = Path("module").absolute()
+    executable("module/python", f'echo "$1" >> {folder}/ran; exec {sys.executable} "$@"')
     bench = Bench(workload=AS_SCRIPT, slurm={"setup": f"export PATH={folder}:$PATH"})
     bench.submit()
     wait_for(lambda: bench.states() == ["done"], "the run")
-    assert "set slurm.python to python" in bench.runs()[0].warnings[0]
+    assert "torchrun.py" in (folder / "ran").read_text()
 
 
 def test_a_node_that_is_cut_off_from_the_named_interface(fabric, tmp_path):

@@ -25,7 +25,10 @@ MODES = ["ddp", "fsdp", "hsdp"]
 
 @given(st.sampled_from(MODES), st.integers(1, 64), st.integers(1, 8))
 def test_replicas_and_shards_make_up_the_ranks(parallel, nodes, per_node):
-    run = Run.model_construct(gpus=nodes * per_node, nodes=nodes)
+    gpus = nodes * per_node
+    run = Run.model_construct(
+        gpus=gpus, nodes=nodes, global_batch=gpus, micro_batch=1, grad_accum=1
+    )
     layout = Layout.of(parallel, run)
     assert layout.replicas == run.gpus
     assert layout.dp_replicate == {"ddp": run.gpus, "fsdp": 1, "hsdp": nodes}[parallel]
