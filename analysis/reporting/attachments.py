@@ -39,7 +39,11 @@ def add_attachments(document: ReportDocument, study: Study) -> None:
         if scripts := _batch_scripts(study, campaign):
             document.files[f"batch-scripts{suffix}.txt"] = scripts
     fields = [text(key, heading) for key, heading in _JOB_COLUMNS.items()]
-    document.attached_tables[JOBS] = Table.of(fields, [Group("", list(_jobs(study)))])
+    jobs = list(_jobs(study))
+    document.attached_tables[JOBS] = Table.of(fields, [Group("", jobs)])
+    excluded = [job for job in jobs if job["state"] == "excluded"]
+    if excluded:
+        document.attach("excluded", Table.of(fields, [Group("", excluded)]))
     paragraph = [advice.paragraph(study), *advice.request_advice(study, "We request")]
     document.files["paragraph.txt"] = f"{' '.join(paragraph)}\n"
     document.files["notes.txt"] = _notes(study)

@@ -160,7 +160,9 @@ def test_hyperthreads_and_a_modules_python_are_findings(spec, tmp_path):
     (python := tmp_path / "bin" / "python").parent.mkdir()
     python.write_text(f"#!/bin/sh\necho {python}\n")  # asked where its torch is, it names another
     python.chmod(0o755)
+    # Only a built-in workload ignores the set-up's Python.
     flags = ["--set", f"slurm.setup=export PATH={python.parent}:$PATH"]
+    flags += ["--set", "workload.script=null"]
     with Fabric(nodes=1, cpus="4 Sockets=1 CoresPerSocket=2 ThreadsPerCore=2") as fabric:
         found = check(fabric, spec, *flags, "--set", "grid.cpus_per_gpu=2")["findings"]
     assert {each["check"]: each["remedy"] for each in found} == {
