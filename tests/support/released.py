@@ -7,6 +7,7 @@ import pytest
 CORRECTED: dict[str, str] = {
     r"/series/\d+/points/\d+/bottleneck": "it is the largest cause of the lost efficiency",
     r"/series/\d+/settings/slurm\.setup": "set-up lines may hold a credential, and are not shown",
+    r"/excluded/\d+/reason": "it quoted a log's line, which may hold a credential",
     r"/series/\d+/forecast/\d+/(low|high)": "the band was too narrow: it now allows for a cliff",
     r"/series/\d+/budget/\d+/request_range/\d+": "a forecast size's range follows its band",
     r"/series/\d+/budget/\d+/node_hours": "a part of a shared node counted as a whole one",
