@@ -90,9 +90,10 @@ def cpus_near_gpu(index: int) -> list[int]:
 
     if index >= torch.cuda.device_count():
         return []
-    with suppress(OSError, RuntimeError, ValueError):
-        if address := _pci_address(index):
-            return cpu_list((_PCI_DEVICES / address / "local_cpulist").read_text())
+    with suppress(OSError, ValueError):
+        folder = pci_folder(index)
+        if folder:
+            return cpu_list((folder / "local_cpulist").read_text())
     return []
 
 
