@@ -5,18 +5,9 @@
 import pytest
 
 from hpcbench import InputError
-from hpcbench.analysis import Budget, analyze
+from hpcbench.analysis import Budget
 
 WEAK, STRONG = {"scaling": "weak"}, {"scaling": "strong"}
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **flags):
-        (path := tmp_path / "table.txt").write_text(content)
-        return analyze(path, **flags)
-
-    return read
 
 
 def markdown(*lines):

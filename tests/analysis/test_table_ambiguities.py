@@ -11,15 +11,6 @@ from hpcbench import InputError
 from hpcbench.analysis import Budget, analyze
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **flags):
-        (path := tmp_path / "table.txt").write_text(content)
-        return analyze(path, **flags)
-
-    return read
-
-
 def markdown(*lines):
     rows = [f"| {line.replace(';', ' | ')} |" for line in lines]
     return "\n".join([rows[0], "|---" * (lines[0].count(";") + 1) + "|", *rows[1:]]) + "\n\n"
